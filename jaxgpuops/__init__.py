@@ -1,0 +1,10 @@
+"""Pallas GPU kernels for JAX, for the jobs where its stock GPU path is slow or missing."""
+
+from jaxgpuops._core.explain import explain
+from jaxgpuops.eigen.api import eigh, eigvalsh
+from jaxgpuops.filtering.api import convolve, correlate
+from jaxgpuops.padding.api import mask_padding
+
+__version__ = "0.1.0"
+
+__all__ = ["convolve", "correlate", "eigh", "eigvalsh", "explain", "mask_padding"]

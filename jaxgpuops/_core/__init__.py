@@ -1,0 +1,1 @@
+"""What every operation shares: the primitive factory, the choice of implementation, explain."""

@@ -1,0 +1,66 @@
+"""Checks that the public functions share. Each error names the argument, its value and the mend."""
+
+import operator
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def as_array(name: str, value: Any) -> jax.Array:
+    try:
+        array = jnp.asarray(value)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise TypeError(
+            f"{name}={reprlib.repr(value)} is not an array of numbers ({error}); pass a NumPy "
+            "array, a JAX array or a nested list."
+        ) from None
+    if jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
+        raise TypeError(f"{name} has dtype {array.dtype}; pass an array of numbers.")
+    return array
+
+
+def check_choice(name: str, value: Any, choices: Sequence[str | None]) -> None:
+    if not isinstance(value, str | None) or value not in choices:
+        raise ValueError(f"{name}={value!r} is not supported; use one of {', '.join(map(repr, choices))}.")
+
+
+def as_axes(name: str, value: Any, ndim: int) -> tuple[int, ...]:
+    """One axis or a sequence of them, as distinct axes counted from zero."""
+    try:
+        axes = tuple(map(operator.index, value if np.iterable(value) else [value]))
+    except TypeError:
+        raise TypeError(
+            f"{name}={value!r} must be an integer or a sequence of integers, and static under jit."
+        ) from None
+    if not all(-ndim <= axis < ndim for axis in axes):
+        mend = f"use axes from {-ndim} to {ndim - 1}" if ndim else "give x an axis"
+        raise ValueError(f"{name}={value!r} is out of range for x, which has {ndim} axes; {mend}.")
+    axes = tuple(axis % ndim for axis in axes)
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"{name}={value!r} repeats an axis; name each one once.")
+    return axes
+
+
+def as_fill(value: Any, dtype: np.dtype) -> np.ndarray | jax.Array:
+    """`fill_value` as a scalar of `dtype`: a NumPy one unless it is traced."""
+    traced = isinstance(value, jax.core.Tracer)
+    fill = value if traced else np.asarray(value)
+    if fill.shape or not (fill.dtype == bool or jnp.issubdtype(fill.dtype, np.number)):
+        raise TypeError(f"fill_value={reprlib.repr(value)} is not a scalar; pass one number.")
+    holds_fractions = jnp.issubdtype(dtype, np.inexact)
+    if fill.dtype.kind == "c" and dtype.kind != "c":
+        fits = False
+    elif traced:
+        fits = holds_fractions or not jnp.issubdtype(fill.dtype, np.inexact)
+    else:
+        with np.errstate(invalid="ignore"):
+            fits = holds_fractions or fill.astype(dtype).item() == fill.item()
+    if not fits:
+        raise ValueError(
+            f"fill_value={value!r} does not fit in {dtype}; use a value that does, or convert x."
+        )
+    return fill.astype(dtype)

@@ -1,0 +1,64 @@
+"""Decides between an operation's kernel and its reference. Lowering and `explain` both ask here."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
+
+from jaxgpuops._core.arguments import check_choice
+from pallas_kernels import team
+
+Implementation = Literal["auto", "pallas", "interpret", "reference"]
+
+
+def check_implementation(implementation: Any) -> None:
+    check_choice("implementation", implementation, get_args(Implementation))
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """Where a program will run."""
+
+    platform: str
+    device: team.Device | None  # The NVIDIA GPU, if one is present.
+    exporting: bool = False
+    partitioned: bool = False  # Whether the compiler will divide it among several devices.
+
+
+def choose(
+    name: str,
+    implementation: Implementation,
+    setting: Setting,
+    arrays: Sequence[Any],
+    unsupported: str | None,
+) -> team.Target | str:
+    """The kernel's target, or the reason to use the reference. `arrays` are operands and results."""
+    if implementation == "reference":
+        return 'implementation="reference"'
+    if not all(isinstance(size, int) for array in arrays for size in array.shape):
+        unsupported = "the kernel needs fixed sizes, not symbolic ones"
+    elif any(array.size == 0 for array in arrays):
+        return "an array is empty, so there is nothing to launch"
+
+    device = setting.device
+    if implementation != "interpret" and not unsupported:
+        if setting.platform != "cuda":
+            unsupported = f"the kernel needs an NVIDIA GPU, and this runs on {setting.platform}"
+        elif device and not device.supported:
+            unsupported = f"the kernel does not support {device.name} ({device.architecture}) on this JAX"
+
+    if unsupported and implementation == "auto":
+        return unsupported
+    if unsupported:
+        raise ValueError(
+            f'{name} can\'t use implementation="{implementation}": {unsupported}. '
+            'Use implementation="auto".'
+        )
+    if implementation == "auto":
+        if setting.exporting:
+            return "an exported program must run on any GPU"
+        if device is None:
+            return "no NVIDIA GPU is present"
+        if setting.partitioned:
+            return "the reference divides among devices by itself; a kernel does under shard_map"
+    planned_for = device if device and device.supported else team.ASSUMED_DEVICE
+    return team.Target(planned_for, interpret=implementation == "interpret")

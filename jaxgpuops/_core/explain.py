@@ -1,0 +1,96 @@
+"""Describes the operations in a function without running it."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import jaxprs_in_params
+from jax.interpreters import partial_eval
+
+from jaxgpuops._core.choice import Setting
+from jaxgpuops._core.operation import OperationPrimitive
+from jaxgpuops._core.table import format_table
+from pallas_kernels import team
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """One operation. `kernel` is a kernel's name, or "reference"."""
+
+    operation: str
+    operands: str
+    kernel: str
+    plan: str
+    reason: str
+
+
+class Explanation(tuple[Step, ...]):
+    """The steps in order. It prints as a table."""
+
+    def __repr__(self) -> str:
+        if not self:
+            return "No jaxgpuops operations."
+        header = [field.name for field in dataclasses.fields(Step)]
+        return format_table(header, [dataclasses.astuple(step) for step in self])
+
+
+def _steps(jaxpr: Any, setting: Setting) -> Iterator[Step]:
+    for equation in jaxpr.eqns:
+        if not isinstance(equation.primitive, OperationPrimitive):
+            inner_setting = setting
+            if equation.primitive.name == "shard_map":
+                mesh, manual = equation.params["mesh"], equation.params["manual_axes"]
+                inner_setting = dataclasses.replace(setting, partitioned=set(mesh.axis_names) != set(manual))
+            for inner in jaxprs_in_params(equation.params):
+                yield from _steps(inner, inner_setting)
+            continue
+        operation = equation.primitive.operation
+        avals = [variable.aval for variable in equation.invars]
+        operands = ", ".join(f"{a.dtype}[{','.join(map(str, a.shape))}]" for a in avals)
+        decision = operation.decide(setting, avals, **equation.params)
+        if isinstance(decision, str):
+            yield Step(operation.name, operands, "reference", "", decision)
+        else:
+            plan, target = decision
+            reason = f"interpreted; {plan.reason}" if target.interpret else plan.reason
+            yield Step(operation.name, operands, plan.kernel, str(plan), reason)
+
+
+def explain(f: Callable[..., Any], *args: Any, device: str | None = None, **kwargs: Any) -> Explanation:
+    """Describes each jaxgpuops operation in `f(*args, **kwargs)`, without running it.
+
+    Args:
+        f: Any function that JAX can trace.
+        *args: Arrays and `jax.ShapeDtypeStruct`s are traced; anything else is passed as it is.
+        device: A GPU's name, such as "H100", which needn't be present. The default is JAX's
+            default device.
+        **kwargs: Passed to `f`, and treated as `args` are.
+
+    Returns:
+        A tuple of steps that prints as a table. Each has the strings `operation`, `operands`,
+        `kernel`, `plan` and `reason`.
+    """
+    if not callable(f):
+        raise TypeError(f"f must be a function, not {type(f).__name__}; call explain(f, *args).")
+    leaves, structure = jax.tree.flatten((args, kwargs))
+    arrays = {
+        i: leaf
+        for i, leaf in enumerate(leaves)
+        if isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+    }
+
+    def call(traced: dict[int, jax.Array]) -> Any:
+        args, kwargs = structure.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves))
+        return f(*args, **kwargs)
+
+    jaxpr = jax.make_jaxpr(call)(arrays).jaxpr
+    jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))  # As the compiler will.
+
+    gpu = team.present_device() if device is None else team.named_device(device)
+    meshes = [variable.aval.sharding.mesh for variable in jaxpr.invars]
+    setting = Setting(
+        "cuda" if gpu else jax.default_backend(), gpu, partitioned=any(mesh.size > 1 for mesh in meshes)
+    )
+    return Explanation(_steps(jaxpr, setting))

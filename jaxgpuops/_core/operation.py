@@ -1,0 +1,150 @@
+"""The one primitive factory: it turns an operation's definition into a JAX primitive."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jaxgpuops._core import sharding
+from jaxgpuops._core.choice import Implementation, Setting, choose
+from pallas_kernels import team
+
+
+class Plan(Protocol):
+    """A kernel's launch plan, which prints as one line."""
+
+    @property
+    def kernel(self) -> str: ...
+
+    @property
+    def reason(self) -> str: ...
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Operation:
+    """Call it as `operation(*operands, implementation=..., **params)`; it returns a list.
+
+    Each function below also gets the static `params` as keywords. All must accept extra leading
+    axes on every operand and result, which is how `vmap` becomes a single launch.
+    """
+
+    name: str
+    # (*operands) -> a ShapeDtypeStruct for each result.
+    result_types: Callable[..., Sequence[jax.ShapeDtypeStruct]]
+    # (*operands) -> the axes whose slices are independent, at the same place in every result.
+    batch_axes: Callable[..., Sequence[int]]
+    # (*operands) -> results, in plain lax.
+    reference: Callable[..., Sequence[jax.Array]]
+    # (device, *operands) -> a Plan.
+    plan: Callable[..., Plan]
+    # (plan, target, *operands) -> results.
+    kernel: Callable[..., Sequence[jax.Array]]
+    # (primals, tangents, implementation) -> (results, their tangents). A zero tangent is None.
+    jvp: Callable[..., tuple[Sequence[jax.Array], Sequence[jax.Array | None]]]
+    # (cotangents, *operands, implementation) -> a cotangent for each undefined operand, else None.
+    transpose: Callable[..., Sequence[jax.Array | None]] | None = None
+    # (*operands) -> why there is no kernel for them, or None.
+    unsupported: Callable[..., str | None] = lambda *operands, **params: None
+    # Whether a leading axis of one broadcasts, so that vmap needn't copy an unmapped operand.
+    broadcasts: bool = False
+
+    def __post_init__(self) -> None:
+        primitive = OperationPrimitive(self)
+        object.__setattr__(self, "_primitive", primitive)
+        primitive.def_impl(self._run_eagerly)
+        primitive.def_abstract_eval(self._abstract_eval)
+        batching.fancy_primitive_batchers[primitive] = self._batch
+        ad.primitive_jvps[primitive] = self._differentiate
+        if self.transpose:
+            ad.primitive_transposes[primitive] = self._transpose
+        mlir.register_lowering(primitive, functools.partial(self._lower, False))
+        mlir.register_lowering(primitive, functools.partial(self._lower, True), platform="cuda")
+
+    def __call__(self, *operands: jax.Array, implementation: Implementation, **params: Any) -> list[jax.Array]:
+        primitive: Primitive = vars(self)["_primitive"]
+        return primitive.bind(*sharding.vary_alike(operands), implementation=implementation, **params)
+
+    def decide(
+        self, setting: Setting, operands: Sequence[Any], implementation: Implementation, **params: Any
+    ) -> tuple[Plan, team.Target] | str:
+        """The kernel's plan and target, or the reason to use the reference."""
+        arrays = [*operands, *self.result_types(*operands, **params)]
+        unsupported = self.unsupported(*operands, **params)
+        choice = choose(self.name, implementation, setting, arrays, unsupported)
+        if isinstance(choice, str):
+            return choice
+        return self.plan(choice.device, *operands, **params), choice
+
+    def _run_eagerly(self, *operands: jax.Array, **params: Any) -> list[jax.Array]:
+        with jax.disable_jit(False):  # Or this would call itself for ever.
+            return _jitted(self, **params)(*operands)
+
+    def _abstract_eval(self, *operands: Any, implementation: Implementation, **params: Any) -> list[Any]:
+        axes = self.batch_axes(*operands, **params)
+        results = self.result_types(*operands, **params)
+        return [sharding.result_aval(result, operands, axes) for result in results]
+
+    def _batch(self, axis: Any, operands: Sequence[jax.Array], dims: Sequence[int | None], **params: Any) -> tuple[list[jax.Array], list[int | None]]:
+        mapped = any(dim is not None for dim in dims)
+        if mapped:
+            operands = [
+                jnp.expand_dims(x, 0)
+                if dim is None and self.broadcasts
+                else batching.bdim_at_front(x, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
+                for x, dim in zip(operands, dims, strict=True)
+            ]
+        results = self(*operands, **params)
+        return results, [0 if mapped else None] * len(results)
+
+    def _differentiate(self, primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> tuple[Sequence[jax.Array], list[Any]]:
+        tangents = [None if type(t) is ad.Zero or t.dtype == jax.float0 else t for t in tangents]
+        if all(tangent is None for tangent in tangents):
+            results: Sequence[jax.Array] = self(*primals, **params)
+            derivatives: Sequence[jax.Array | None] = [None] * len(results)
+        else:
+            results, derivatives = self.jvp(primals, tangents, **params)
+        return results, [
+            ad.Zero(jax.typeof(result).to_tangent_aval()) if derivative is None else derivative
+            for result, derivative in zip(results, derivatives, strict=True)
+        ]
+
+    def _transpose(self, cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
+        if self.transpose is None or all(type(c) is ad.Zero for c in cotangents):
+            return [None] * len(operands)
+        results = self.transpose(list(map(ad.instantiate_zeros, cotangents)), *operands, **params)
+        return [
+            None if result is None else sharding.shard_like(result, operand.aval)
+            for result, operand in zip(results, operands, strict=True)
+        ]
+
+    def _lower(self, for_cuda: bool, ctx: Any, *operands: Any, implementation: Implementation, **params: Any) -> Any:
+        module = ctx.module_context
+        platform = "cuda" if for_cuda else next(p for p in module.platforms if p != "cuda")
+        setting = Setting(
+            platform,
+            team.present_device(),
+            exporting=module.lowering_parameters.for_export,
+            partitioned=sharding.is_partitioned(module.axis_context),
+        )
+        decision = self.decide(setting, ctx.avals_in, implementation, **params)
+        compute = self.reference if isinstance(decision, str) else functools.partial(self.kernel, *decision)
+        with team.kernel_settings():
+            return sharding.lower_unsharded(functools.partial(compute, **params), ctx, operands)
+
+
+class OperationPrimitive(Primitive):
+    multiple_results = True
+
+    def __init__(self, operation: Operation):
+        super().__init__(f"jaxgpuops_{operation.name}")
+        self.operation = operation
+
+
+@functools.lru_cache(maxsize=1024)
+def _jitted(operation: Operation, **params: Any) -> Callable[..., list[jax.Array]]:
+    return jax.jit(functools.partial(operation, **params))

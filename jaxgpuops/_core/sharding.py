@@ -1,0 +1,57 @@
+"""Keeps meshes out of the operations: their kernels and references see plain arrays."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from jaxgpuops._core import compat
+
+
+def vary_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:
+    """Under shard_map, makes the operands vary over the same axes. Its transpose is a psum."""
+    varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
+    everywhere = frozenset().union(*varying)
+    return [
+        x if axes == everywhere else lax.pcast(x, tuple(sorted(everywhere - axes)), to="varying")
+        for x, axes in zip(operands, varying, strict=True)
+    ]
+
+
+def result_aval(result: jax.ShapeDtypeStruct, operands: Sequence[Any], batch_axes: Sequence[int]) -> Any:
+    """The result's type: sharded as the operands are on batch axes, and replicated on the rest."""
+    spec: list[Any] = [None] * result.ndim
+    for operand in operands:
+        for axis, names in enumerate(operand.sharding.spec):
+            if axis in batch_axes and spec[axis] is None and names not in spec:
+                spec[axis] = names
+    mesh = max((operand.sharding.mesh for operand in operands), key=lambda mesh: not mesh.empty)
+    sharding = NamedSharding(mesh, PartitionSpec(*spec))
+    # `update` keeps the varying axes, which a new ShapedArray would drop.
+    return operands[0].update(shape=result.shape, dtype=result.dtype, sharding=sharding, weak_type=False)
+
+
+def shard_like(x: jax.Array, aval: Any) -> jax.Array:
+    """On a mesh with explicit axes, a cotangent must be sharded as its operand is."""
+    return jax.reshard(x, aval.sharding) if aval.sharding.mesh.explicit_axes else x
+
+
+def is_partitioned(axis_context: Any) -> bool:
+    if mesh := getattr(axis_context, "mesh", None):  # Inside shard_map.
+        return mesh.size > math.prod(mesh.shape[name] for name in axis_context.manual_axes)
+    return axis_context.num_devices > 1
+
+
+def lower_unsharded(function: Callable[..., Any], ctx: Any, operands: Sequence[Any]) -> list[Any]:
+    """Lowers `function` on types with no mesh, and leaves the partitioning to the compiler."""
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+        plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
+        results = mlir.lower_fun(function)(ctx.replace(avals_in=plain), *operands)
+    return [
+        compat.lower_with_sharding_in_types(ctx, result, aval)
+        for result, aval in zip(results, ctx.avals_out, strict=True)
+    ]

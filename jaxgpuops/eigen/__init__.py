@@ -1,0 +1,1 @@
+"""Internal: batched eigendecomposition. The public names are in `jaxgpuops`."""

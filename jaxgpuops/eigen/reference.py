@@ -1,0 +1,56 @@
+"""Eigendecomposition by `lax.linalg.eigh`, with this project's scaling, signs and NaN handling."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+def _lower_triangle(a: jax.Array, strict: bool = False) -> jax.Array:
+    return jnp.broadcast_to(np.tri(a.shape[-1], k=-strict, dtype=bool), a.shape)
+
+
+def hermitian(a: jax.Array, triangle: str | None) -> jax.Array:
+    """The matrix that triangle "L" or "U" of `a` stands for; with None, the mean of the two."""
+    adjoint = a.mT.conj()
+    if triangle is None:
+        return a / 2 + adjoint / 2
+    lower, upper = (a, adjoint) if triangle == "L" else (adjoint, a)
+    diagonal = a.real.astype(a.dtype)
+    return jnp.where(_lower_triangle(a, strict=True), lower, jnp.where(_lower_triangle(a), diagonal, upper))
+
+
+def is_pivot(v: jax.Array) -> jax.Array:
+    """Marks the largest entry of each column, the first if there is a tie."""
+    rows = lax.broadcasted_iota(np.int32, v.shape, v.ndim - 2)
+    return rows == jnp.argmax(jnp.abs(v), -2, keepdims=True).astype(np.int32)
+
+
+def eigh(a: jax.Array, *, triangle: str | None, vectors: bool) -> list[jax.Array]:
+    if 0 in a.shape:
+        return [jnp.zeros(a.shape[:-1], a.real.dtype), a][: 1 + vectors]
+    if triangle:
+        a = hermitian(a, triangle)
+    # Scaling by a power of two is exact, and keeps the solver from overflow and underflow.
+    info = jnp.finfo(a.dtype)
+    finite = jnp.isfinite(a).all((-2, -1), keepdims=True)
+    a = jnp.where(finite, a, 0)
+    largest = jnp.maximum(jnp.abs(a.real), jnp.abs(a.imag)).max((-2, -1), keepdims=True)
+    exponent = jnp.clip(jnp.frexp(largest)[1], info.minexp, -info.minexp)
+    up, down = (_power_of_two(e, largest.dtype) for e in (exponent, -exponent))
+    v, w = lax.linalg.eigh(hermitian(a * down, None), symmetrize_input=False)
+
+    w = jnp.where(finite[..., 0], w * up[..., 0], np.nan)
+    if not vectors:
+        return [w]
+    pivots = is_pivot(v)
+    pivot = jnp.where(pivots, v, 0).sum(-2, keepdims=True)
+    v = jnp.where(pivots, jnp.abs(pivot), v * jnp.sign(pivot).conj())
+    return [w, jnp.where(finite, v, np.nan)]
+
+
+def _power_of_two(exponent: jax.Array, dtype: np.dtype) -> jax.Array:
+    """From its bits, because pow and exp2 need not be exact."""
+    info = jnp.finfo(dtype)
+    field = exponent.astype(f"int{info.bits}") + (info.maxexp - 1)
+    return lax.bitcast_convert_type(field << info.nmant, dtype)

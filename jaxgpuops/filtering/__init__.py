@@ -1,0 +1,1 @@
+"""Internal: filtering with one filter. The public names are in `jaxgpuops`."""

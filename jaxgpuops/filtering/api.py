@@ -1,0 +1,181 @@
+"""`correlate` and `convolve`: they check their arguments and phrase them as one correlation."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxgpuops._core.arguments import as_array, as_axes, as_fill, check_choice
+from jaxgpuops._core.choice import Implementation, check_implementation
+from jaxgpuops.filtering.primitive import correlation, encode_fill
+from pallas_kernels.filtering.problem import Window, sum_type
+
+Mode = Literal["full", "same", "valid"]
+Boundary = Literal["constant", "nearest", "reflect", "mirror", "wrap"]
+
+_KINDS = np.bool_, np.integer, np.floating, np.complexfloating
+
+
+def correlate(
+    x: Any,
+    kernel: Any,
+    mode: Mode = "full",
+    *,
+    axes: int | Sequence[int] | None = None,
+    boundary: Boundary = "constant",
+    fill_value: Any = 0,
+    method: Literal["direct"] = "direct",
+    preferred_element_type: DTypeLike | None = None,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """Slides the conjugate of `kernel` along some axes of `x`, as `scipy.signal.correlate` does.
+
+    Args:
+        x: The data, of any rank. Axes that are not filtered are batch axes.
+        kernel: The filter, with one axis for each of `axes`.
+        mode: "full" gives every overlap, "same" gives `x`'s shape, and "valid" gives only the
+            windows that lie inside `x`.
+        axes: Axis `i` of `kernel` slides along `axes[i]` of `x`. The default is the last ones.
+        boundary: How `x` is extended, with `scipy.ndimage`'s meanings: "constant", "nearest",
+            "reflect", "mirror" or "wrap".
+        fill_value: What lies outside `x` when `boundary` is "constant".
+        method: "direct" sums at full precision, and keeps NaN and infinity local.
+        preferred_element_type: The result's type. The default is `jnp.result_type(x, kernel)`.
+            Integers are exact and wrap around; bool is an OR of ANDs.
+        implementation: "auto", "pallas", "interpret" or "reference".
+    """
+    options = axes, boundary, fill_value, method, preferred_element_type, implementation
+    return _filter(False, x, kernel, mode, *options)
+
+
+def convolve(
+    x: Any,
+    kernel: Any,
+    mode: Mode = "full",
+    *,
+    axes: int | Sequence[int] | None = None,
+    boundary: Boundary = "constant",
+    fill_value: Any = 0,
+    method: Literal["direct"] = "direct",
+    preferred_element_type: DTypeLike | None = None,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """Convolves `x` with `kernel` along some axes, as `scipy.signal.convolve` does.
+
+    The arguments are `correlate`'s. Here `kernel` is flipped, and not conjugated.
+    """
+    options = axes, boundary, fill_value, method, preferred_element_type, implementation
+    return _filter(True, x, kernel, mode, *options)
+
+
+def _kind(name: str, dtype: np.dtype) -> int:
+    """Its place among bool, integer, real and complex."""
+    for place, (kind, least_bits) in enumerate(zip(_KINDS, (1, 8, 16, 64), strict=True)):
+        if jnp.issubdtype(dtype, kind) and jax.dtypes.itemsize_bits(dtype) >= least_bits:
+            return place
+    raise TypeError(
+        f"{name} has dtype {dtype}; use bool, an integer of 8 bits or more, a float of 16 bits or "
+        "more, or a complex type."
+    )
+
+
+def _result_type(x: jax.Array, kernel: jax.Array, preferred: DTypeLike | None) -> np.dtype:
+    kind = max(_kind("x", x.dtype), _kind("kernel", kernel.dtype))
+    if preferred is None:
+        with jax.numpy_dtype_promotion("standard"):
+            return jnp.result_type(x, kernel)
+    try:
+        dtype = jax.dtypes.canonicalize_dtype(np.dtype(preferred))
+    except TypeError:
+        raise TypeError(f"preferred_element_type={preferred!r} is not a dtype; pass one such as float32.") from None
+    if _kind("preferred_element_type", dtype) < kind:
+        raise TypeError(
+            f"preferred_element_type={dtype} can't hold products of {x.dtype} and {kernel.dtype}; "
+            "leave it out, and convert the result."
+        )
+    return np.dtype(dtype)
+
+
+def _filtered_axes(x: jax.Array, kernel: jax.Array, axes: Any) -> tuple[int, ...]:
+    if kernel.ndim > x.ndim:
+        raise ValueError(
+            f"kernel has shape {kernel.shape}, with more axes than x of shape {x.shape}; "
+            "add axes to x, or use vmap for a batch of filters."
+        )
+    checked = as_axes("axes", range(-kernel.ndim, 0) if axes is None else axes, x.ndim)
+    if len(checked) != kernel.ndim:
+        raise ValueError(f"axes={axes!r} does not match kernel of shape {kernel.shape}; name one axis of x for each of its axes.")
+    return checked
+
+
+def _window(axis: int, size: int, taps: int, mode: Mode, boundary: Boundary) -> Window:
+    if mode == "valid":
+        if taps > size:
+            raise ValueError(
+                f'kernel has {taps} taps along axis {axis}, where x has {size} elements, so mode="valid" '
+                'has no outputs; use mode="same" or "full", or swap the two.'
+            )
+        return Window(0, 0, "constant")
+    if mode == "same":
+        return Window(taps // 2, (taps - 1) // 2, boundary)
+    if size == 0 and taps > 1 and boundary != "constant":
+        raise ValueError(
+            f'x is empty along axis {axis}, so boundary={boundary!r} has nothing to extend; use boundary="constant".'
+        )
+    return Window(taps - 1, taps - 1 if size or taps else 0, boundary)
+
+
+def _filter(
+    flip: bool,
+    x: Any,
+    kernel: Any,
+    mode: Mode,
+    axes: Any,
+    boundary: Boundary,
+    fill_value: Any,
+    method: str,
+    preferred_element_type: DTypeLike | None,
+    implementation: Implementation,
+) -> jax.Array:
+    check_choice("mode", mode, get_args(Mode))
+    check_choice("boundary", boundary, get_args(Boundary))
+    check_choice("method", method, ["direct"])
+    check_implementation(implementation)
+    x, kernel = as_array("x", x), as_array("kernel", kernel)
+    dtype = _result_type(x, kernel, preferred_element_type)
+    axes = _filtered_axes(x, kernel, axes)
+    windows: list[Window | None] = [None] * x.ndim
+    for axis, taps in zip(axes, kernel.shape, strict=True):
+        windows[axis] = _window(axis, x.shape[axis], taps, mode, boundary)
+
+    fill = as_fill(fill_value if boundary == "constant" else 0, dtype)
+    if isinstance(fill, jax.Array):
+        # A traced fill is data, with a derivative of its own, so it takes a padded copy.
+        wide = sum_type(x.dtype, kernel.dtype, dtype)
+        margins = [(w.low, w.high, 0) if w else (0, 0, 0) for w in windows]
+        x = lax.pad(x.astype(wide), fill.astype(wide), margins)
+        windows = [w and Window(0, 0, "constant") for w in windows]
+        fill = np.zeros((), dtype)
+    return _correlate(x, kernel, flip, axes, tuple(windows), encode_fill(fill), dtype, implementation)
+
+
+@functools.partial(jax.jit, static_argnums=range(2, 8), inline=True)
+def _correlate(
+    x: jax.Array,
+    kernel: jax.Array,
+    flip: bool,
+    axes: tuple[int, ...],
+    windows: tuple[Window | None, ...],
+    fill: str,
+    dtype: np.dtype,
+    implementation: Implementation,
+) -> jax.Array:
+    kernel = jnp.flip(kernel) if flip else jnp.conj(kernel)
+    batch_axes = [axis for axis, window in enumerate(windows) if window is None]
+    kernel = jnp.expand_dims(kernel.transpose(np.argsort(axes).tolist()), batch_axes)
+    return correlation(x, kernel, windows=windows, fill=fill, dtype=dtype, implementation=implementation)[0]

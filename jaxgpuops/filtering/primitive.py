@@ -1,0 +1,140 @@
+"""The correlation primitive. Both of its gradients are correlations too, so it needs no other.
+
+Its operands have one rank. `windows` describes their trailing axes: a Window where the filter
+slides, and None for a batch axis, on which they broadcast. Leading axes are batch axes.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.interpreters import ad
+
+from jaxgpuops._core.choice import Implementation
+from jaxgpuops._core.operation import Operation
+from jaxgpuops.filtering import boundary, reference
+from pallas_kernels import team
+from pallas_kernels.filtering import global_memory, tiled
+from pallas_kernels.filtering.plan import Plan, plan
+from pallas_kernels.filtering.problem import Window, describe, output_size, sum_type
+
+Windows = tuple[Window | None, ...]
+
+_KERNELS = {"tiled": tiled.correlate, "global": global_memory.correlate}
+_ZERO_FILL = "0"
+
+
+def encode_fill(fill: np.ndarray) -> str:
+    """The fill as text. As a number, a NaN would equal no cached parameter."""
+    return repr(fill.item() + 0) if fill else _ZERO_FILL  # Adding zero makes True a 1.
+
+
+def _decode_fill(fill: str, dtype: np.dtype) -> np.ndarray:
+    parse = {"i": int, "f": float, "c": complex}[dtype.kind]
+    return np.asarray(parse(fill)).astype(dtype)
+
+
+def _for_every_axis(windows: Windows, x: Any) -> Windows:
+    return (None,) * (x.ndim - len(windows)) + windows
+
+
+def _result_types(x: Any, kernel: Any, *, windows: Windows, fill: str, dtype: np.dtype) -> list[jax.ShapeDtypeStruct]:
+    shape = tuple(map(output_size, x.shape, kernel.shape, _for_every_axis(windows, x)))
+    return [jax.ShapeDtypeStruct(shape, dtype)]
+
+
+def _batch_axes(x: Any, kernel: Any, *, windows: Windows, **_: Any) -> list[int]:
+    return [axis for axis, window in enumerate(_for_every_axis(windows, x)) if window is None]
+
+
+def _reference(x: jax.Array, kernel: jax.Array, *, windows: Windows, fill: str, dtype: np.dtype) -> list[jax.Array]:
+    value = _decode_fill(fill, sum_type(x.dtype, kernel.dtype, dtype))
+    return [reference.correlate(x, kernel, _for_every_axis(windows, x), value).astype(dtype)]
+
+
+def _plan(device: team.Device, x: Any, kernel: Any, *, windows: Windows, fill: str, dtype: np.dtype) -> Plan:
+    return plan(describe(x, kernel, _for_every_axis(windows, x), dtype), device)
+
+
+def _kernel(plan: Plan, target: team.Target, x: jax.Array, kernel: jax.Array, **params: Any) -> list[jax.Array]:
+    fill = _decode_fill(params["fill"], plan.tiling.problem.sum_type)
+    result = _KERNELS[plan.kernel](plan.tiling, target, x, kernel, fill)
+    return [result.reshape(_result_types(x, kernel, **params)[0].shape)]
+
+
+def _jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Array | None], *, fill: str, **params: Any) -> tuple[list[jax.Array], list[jax.Array]]:
+    (x, kernel), (dx, dkernel) = primals, tangents
+    terms = []
+    if dx is not None:
+        terms += correlation(dx, kernel, fill=_ZERO_FILL, **params)
+    if dkernel is not None:
+        terms += correlation(x, dkernel, fill=fill, **params)
+    return correlation(x, kernel, fill=fill, **params), [functools.reduce(jnp.add, terms)]
+
+
+def _summing(windows: Sequence[Window | None], operand: Any, cotangent: jax.Array) -> Windows:
+    """Turns each batch axis that the operand was broadcast on into a sum: a window of one output."""
+    sizes = zip(windows, operand.shape, cotangent.shape, strict=True)
+    return tuple(Window(0, 0) if w is None and size != outputs else w for w, size, outputs in sizes)
+
+
+def _data_cotangent(cotangent: jax.Array, x: Any, kernel: jax.Array, windows: Windows, **params: Any) -> jax.Array:
+    """The convolution of cotangent and filter, with its margins folded back onto the data."""
+    sliding = [axis for axis, window in enumerate(windows) if window]
+    # Convolution commutes, so the smaller operand can be the one that slides.
+    taps, outputs = (math.prod(a.shape[axis] for axis in sliding) for a in (kernel, cotangent))
+    swap = isinstance(taps, int) and isinstance(outputs, int) and taps > outputs
+    data, filter = (kernel, cotangent) if swap else (cotangent, kernel)
+    # A constant margin has no cotangent, so it is left out rather than computed and dropped.
+    kept = [Window(0, 0) if w and w.repeats_data else w for w in windows]
+    full = [w and Window(n - 1 - w.low, n - 1 - w.high) for w, n in zip(kept, filter.shape, strict=True)]
+    (extended,) = correlation(
+        data, lax.rev(filter, sliding), windows=_summing(full, x, cotangent), fill=_ZERO_FILL, **params
+    )
+    return boundary.fold(extended, windows)
+
+
+def _transpose(
+    cotangents: Sequence[jax.Array],
+    x: Any,
+    kernel: Any,
+    *,
+    windows: Windows,
+    fill: str,
+    dtype: np.dtype,
+    implementation: Implementation,
+) -> list[jax.Array | None]:
+    (cotangent,) = cotangents
+    in_data = ad.is_undefined_primal(x)
+    operand, other = (x.aval, kernel) if in_data else (kernel.aval, x)
+    if 0 in (*operand.shape, *other.shape, *cotangent.shape) and (in_data or fill == _ZERO_FILL):
+        return [None, None]
+    windows = _for_every_axis(windows, operand)
+    # A real operand takes the real part of a complex cotangent.
+    as_complex = team.is_complex(dtype) and not team.is_complex(operand.dtype)
+    result_type = np.dtype(dtype if as_complex else operand.dtype)
+    params = {"dtype": result_type, "implementation": implementation}
+    if in_data:
+        result = _data_cotangent(cotangent, operand, kernel, windows, **params)
+    else:
+        (result,) = correlation(x, cotangent, windows=_summing(windows, operand, cotangent), fill=fill, **params)
+    result = (result.real if as_complex else result).astype(operand.dtype)
+    return [result, None] if in_data else [None, result]
+
+
+correlation = Operation(
+    name="correlate",
+    result_types=_result_types,
+    batch_axes=_batch_axes,
+    reference=_reference,
+    plan=_plan,
+    kernel=_kernel,
+    jvp=_jvp,
+    transpose=_transpose,
+    broadcasts=True,
+)

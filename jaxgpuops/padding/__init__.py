@@ -1,0 +1,1 @@
+"""Internal: masking of padding. The public names are in `jaxgpuops`."""

@@ -1,0 +1,1 @@
+"""The GPU kernels behind jaxgpuops. Internal: nothing here is a public interface."""

@@ -1,0 +1,41 @@
+"""Every difference between JAX versions that the kernels meet."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend import backend
+
+_BEFORE_0_11 = jax.__version_info__ < (0, 11)
+
+# Mosaic emitted Hopper's instructions unconditionally before 0.11.
+OLDEST_CAPABILITY = (9, 0) if _BEFORE_0_11 else (8, 0)
+
+# 0.12 refuses an input that inline code may write; earlier versions have no way to say so.
+_READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
+READ_ONLY_REF = plgpu.RefType(**_READ_ONLY)
+
+
+def default_device() -> Any:
+    return backend.get_default_device()
+
+
+def call_kernel(
+    kernel: Callable[..., None],
+    inputs: Sequence[jax.Array],
+    updated: Sequence[jax.Array],
+    outputs: Sequence[jax.ShapeDtypeStruct],
+    scratch: Sequence[Any],
+    compiler_params: Any,
+    **mesh: Any,
+) -> list[jax.Array]:
+    """Runs kernel(*inputs, *updated, *outputs, *scratch), and returns the middle two."""
+    refs = [jax.new_ref(x) for x in updated]
+    call = plgpu.kernel(
+        kernel, out_type=tuple(outputs), scratch_types=scratch, compiler_params=compiler_params, **mesh
+    )
+    if _BEFORE_0_11:
+        call = call.fun  # Its custom_vmap wrapper can't take a ref there, and is never needed.
+    results = call(*inputs, *refs)
+    return [*map(jax.freeze, refs), *results]

@@ -1,0 +1,1 @@
+"""Eigendecomposition of batches of small matrices."""

@@ -1,0 +1,1 @@
+"""One filter along any axes: the tiled kernel, the global kernel, and their plans."""

@@ -1,0 +1,118 @@
+"""A rough model of a tiling's time, in cycles of one Hopper core. It only has to rank tilings."""
+
+import collections
+import math
+
+from pallas_kernels import team
+from pallas_kernels.filtering.problem import VOID, Problem
+from pallas_kernels.filtering.tiling import Shape, Tiling, sweep_of
+
+SCHEDULERS = 4  # Each issues one warp's instruction in a cycle.
+BANKS = 32
+SECTOR_BYTES = 32
+CACHE_BYTES_PER_CYCLE = 28  # From L2 to one core.
+MEMORY_BYTES_PER_CYCLE = 17  # From device memory, for each core.
+STAGING_LATENCY = 2000  # A piece's trip from device memory, with its barriers.
+SUM_KERNEL_CYCLES = 4000  # The launch that adds the splits' partial sums.
+
+
+def product_cost(problem: Problem) -> int:
+    """Issue slots for one multiply-add."""
+    dtype = problem.sum_type
+    return {"f4": 1, "f8": 2, "i4": 2, "i8": 8, "c8": 4, "c16": 8}[f"{dtype.kind}{dtype.itemsize}"]
+
+
+def step_instructions(problem: Problem, run: int, chunk: int) -> int:
+    """To apply one chunk to one run: the products, the loads of both factors, and the loop."""
+    return run * chunk * product_cost(problem) + (run + chunk - 1) + chunk + 6
+
+
+def registers(tiling: Tiling) -> int:
+    """The sums, most of a chunk's operands, and indices."""
+    return 32 + tiling.problem.sum_type.itemsize // 4 * (2 * tiling.run + tiling.chunk // 2)
+
+
+def bank_conflicts(tiling: Tiling) -> tuple[float, float]:
+    """The passes that one warp's load takes from the footprint, and from the piece."""
+    words = tiling.problem.sum_type.itemsize // 4
+    lanes = team.WARP_SIZE // words  # A wide load serves only part of the warp in a pass.
+    ranks = range(min(tiling.working_threads, 2 * team.WARP_SIZE))
+    indices = []
+    for outputs, tap_place in map(tiling.place_of, ranks):
+        taps = [place * n for place, n in zip(tap_place, tiling.chunk_shape, strict=True)]
+        indices.append(tiling.scratch_indices(outputs, taps))
+
+    def passes(indices: tuple[int, ...]) -> float:
+        groups = [set(indices[i : i + lanes]) for i in range(0, len(indices), lanes)]
+        busiest = [max(collections.Counter(i % (BANKS // words) for i in g).values()) for g in groups]
+        return sum(busiest) / len(busiest)
+
+    in_footprint, in_piece = zip(*indices, strict=True)
+    return passes(in_footprint), passes(in_piece)
+
+
+def _taps_visited(tiling: Tiling) -> list[float]:
+    """Along each axis, by the average tile. Only the global kernel skips void."""
+    visited: list[float] = []
+    in_pieces = math.prod(tiling.pieces) > 1
+    for axis, tile, tiles, chunk in zip(
+        tiling.problem.axes, tiling.tile, tiling.tiles, tiling.chunk_shape, strict=True
+    ):
+        useful = axis.taps * (axis.size + tile - 1) / (tile * tiles) + chunk - 1
+        skips = in_pieces and axis.boundary == VOID and axis.extended
+        visited.append(min(axis.taps, useful) if skips else axis.taps)
+    return visited
+
+
+def _bytes_moved(box: Shape, shape: Shape, itemsize: int) -> float:
+    """Rows are read in whole sectors, unless they are whole and so follow each other."""
+    ragged_ends = SECTOR_BYTES if box[-1] < shape[-1] else 0
+    return math.prod(box[:-1]) * (box[-1] * itemsize + ragged_ends)
+
+
+def cycles(tiling: Tiling, device: team.Device, conflicts: tuple[float, float] = (1, 1)) -> float:
+    problem, policy, run, chunk = tiling.problem, tiling.policy, tiling.run, tiling.chunk
+    warps = tiling.team_size / team.WARP_SIZE
+    words = problem.sum_type.itemsize // 4
+
+    steps = pieces = 1.0
+    for taps, threads, length, piece in zip(
+        _taps_visited(tiling), tiling.tap_threads, tiling.chunk_shape, tiling.piece, strict=True
+    ):
+        steps *= math.ceil(taps / (threads * length))
+        pieces *= math.ceil(taps / piece)
+    # The slowest team has a whole number of pieces.
+    own_pieces = math.ceil(pieces / tiling.splits)
+    steps *= own_pieces / pieces
+
+    window = run + chunk - 1
+    staging = sum(
+        sweep_of(box, tiling.team_size).instructions for box in (tiling.footprint, tiling.filter_box)
+    )
+    writing = 3 * run
+    if not tiling.stores_directly:
+        writing += sweep_of(tiling.tile, tiling.team_size).instructions * math.prod(tiling.tap_threads) // 2
+    per_step = step_instructions(problem, run, chunk)
+    issue = warps * (steps * per_step + own_pieces * (staging + 30) + writing + 40) / SCHEDULERS
+
+    staged = math.prod(tiling.footprint) + math.prod(tiling.filter_box)
+    loads = warps * steps * (window * conflicts[0] + chunk * conflicts[1])
+    shared = words * (loads + 2 * own_pieces * staged / team.WARP_SIZE)
+
+    read = _bytes_moved(tiling.footprint, problem.data_shape, problem.data_type.itemsize)
+    read += _bytes_moved(tiling.filter_box, problem.filter_shape, problem.filter_type.itemsize)
+    written = _bytes_moved(tiling.tile, problem.result_shape, problem.result_type.itemsize)
+    cache = (own_pieces * read + written) / CACHE_BYTES_PER_CYCLE
+    memory = problem.total_bytes / policy.league_size / MEMORY_BYTES_PER_CYCLE
+
+    # The units work side by side, but never perfectly; a norm is a maximum with soft corners.
+    busy = sum(unit**4 for unit in (issue, shared, cache, memory)) ** 0.25
+    teams_per_core = team.ceil_div(policy.league_size, device.cores)
+    resident = min(teams_per_core, max(1, policy.resident_teams(device, registers(tiling))))
+    # Other teams fill the waits for staging, and other warps the waits within a step.
+    stalls = own_pieces * STAGING_LATENCY / resident + busy * 1.5 / (resident * warps)
+    total = teams_per_core * (busy + stalls)
+    if tiling.splits > 1:
+        partial_bytes = tiling.splits * math.prod(problem.result_shape) * problem.sum_type.itemsize
+        total += SUM_KERNEL_CYCLES + partial_bytes / device.cores / MEMORY_BYTES_PER_CYCLE
+    return total

@@ -1,0 +1,134 @@
+"""A correlation as the kernels see it: out[o] = sum over t of data[o + t - low] * filter[t].
+
+Data, filter and result have one rank. A batch axis is an axis with one tap. A batch axis that is
+summed, as in a filter's gradient, is one with a single output.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+# Zeros whose products may be skipped. A transpose pads with these, to line its terms up.
+VOID = "void"
+REPEATING = "nearest", "reflect", "mirror", "wrap"
+
+
+class Window(NamedTuple):
+    """How far the data is extended along an axis that the filter slides on, and with what."""
+
+    low: int
+    high: int
+    boundary: str = VOID
+
+    @property
+    def repeats_data(self) -> bool:
+        return self.boundary in REPEATING
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    size: int  # Of the data.
+    taps: int
+    outputs: int
+    low: int = 0
+    boundary: str = VOID
+    paired: bool = False  # Each output has its own filter, and data of size one is shared.
+
+    @property
+    def high(self) -> int:
+        return 0 if self.paired else self.outputs + self.taps - 1 - self.size - self.low
+
+    @property
+    def extended(self) -> bool:
+        return self.low > 0 or self.high > 0
+
+    @property
+    def filter_size(self) -> int:
+        return self.outputs if self.paired else self.taps
+
+    @property
+    def shares_data(self) -> bool:
+        return self.paired and self.size == 1
+
+    def merges_with(self, other: "Axis") -> bool:
+        """Whether the two, as neighbours, act as one longer axis."""
+        if self.low or self.high or other.low or other.high:
+            return False
+        alike = (self.paired, self.shares_data) == (other.paired, other.shares_data)
+        return alike and (self.taps == other.taps == 1 or self.outputs == other.outputs == 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    axes: tuple[Axis, ...]
+    data_type: np.dtype
+    filter_type: np.dtype
+    result_type: np.dtype
+
+    @property
+    def data_shape(self) -> tuple[int, ...]:
+        return tuple(axis.size for axis in self.axes)
+
+    @property
+    def filter_shape(self) -> tuple[int, ...]:
+        return tuple(axis.filter_size for axis in self.axes)
+
+    @property
+    def result_shape(self) -> tuple[int, ...]:
+        return tuple(axis.outputs for axis in self.axes)
+
+    @property
+    def sum_type(self) -> np.dtype:
+        taps = math.prod(axis.taps for axis in self.axes)
+        if self.result_type == bool and taps >= 2**32:
+            return np.dtype(np.int64)  # The count of true products must not wrap to zero.
+        return sum_type(self.data_type, self.filter_type, self.result_type)
+
+    @property
+    def total_bytes(self) -> int:
+        return (
+            math.prod(self.data_shape) * self.data_type.itemsize
+            + math.prod(self.filter_shape) * self.filter_type.itemsize
+            + math.prod(self.result_shape) * self.result_type.itemsize
+        )
+
+
+def sum_type(*dtypes: np.dtype) -> np.dtype:
+    """What products are summed in, given the operands' types and then the result's."""
+    inexact = [dtype for dtype in dtypes if jnp.issubdtype(dtype, np.inexact)]
+    if inexact:
+        return np.result_type(np.float32, *(dtype for dtype in inexact if dtype.itemsize >= 4))
+    # Wrapping makes the sign, and any bits beyond the result's, irrelevant. Bools are counted.
+    return np.dtype(np.int64 if dtypes[-1].itemsize == 8 else np.int32)
+
+
+def output_size(size: Any, filter_size: Any, window: Window | None) -> Any:
+    """An axis with no window is a batch axis, on which the operands broadcast."""
+    if window is None:
+        return filter_size if size == 1 else size
+    return size + window.low + window.high - filter_size + 1
+
+
+def describe(data: Any, filter: Any, windows: Sequence[Window | None], dtype: np.dtype) -> Problem:
+    """The problem for these operands, with as few axes as it can have."""
+    axes: list[Axis] = []
+    for size, filter_size, window in zip(data.shape, filter.shape, windows, strict=True):
+        outputs = output_size(size, filter_size, window)
+        if window is None:
+            axis = Axis(size, 1, outputs, paired=filter_size > 1)
+        else:
+            axis = Axis(size, filter_size, outputs, window.low, window.boundary)
+        if size == filter_size == outputs == 1 and not axis.low:
+            continue
+        if axes and axes[-1].merges_with(axis):
+            outer = axes.pop()
+            sizes = outer.size * size, outer.taps * axis.taps, outer.outputs * outputs
+            axis = Axis(*sizes, paired=axis.paired)
+        axes.append(axis)
+    if all(axis.paired for axis in axes):  # A thread's run of outputs needs a sliding axis.
+        axes.insert(0, Axis(1, 1, 1))
+    return Problem(tuple(axes), np.dtype(data.dtype), np.dtype(filter.dtype), np.dtype(dtype))

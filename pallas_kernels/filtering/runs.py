@@ -1,0 +1,111 @@
+"""A thread's run of outputs: summed in registers from shared memory, then written out."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+
+from pallas_kernels import team
+from pallas_kernels.filtering.staging import sweep
+from pallas_kernels.filtering.tiling import Tiling
+from pallas_kernels.team import Buffer, Member, Value
+
+
+def zeros(member: Member, tiling: Tiling) -> Value:
+    return member.stack([team.constant(0, tiling.problem.sum_type)] * tiling.run)
+
+
+def _place(member: Member, tiling: Tiling) -> tuple[list[Value], list[Value]]:
+    # Spare threads shadow the last working one, and write nothing.
+    return tiling.place_of(jnp.minimum(member.team_rank, tiling.working_threads - 1))
+
+
+def add_piece(member: Member, tiling: Tiling, extent: Sequence[Value], sums: Value) -> Value:
+    """Adds this thread's share of the staged taps, which number `extent` along each axis.
+
+    Along the run's axis that must be whole chunks, or reach the filter's end. A tap is never
+    padded with zero, which would carry a NaN to outputs whose window doesn't hold it.
+    """
+    outputs, tap_place = _place(member, tiling)
+    run, chunk, run_axis = tiling.run, tiling.chunk, tiling.run_axis
+    data_step = team.strides_of(tiling.padded_footprint)[run_axis]
+    filter_step = team.strides_of(tiling.filter_box)[run_axis]
+
+    def add_chunk(count: int, first_tap: list[Value], sums: Value) -> Value:
+        data_index, filter_index = tiling.scratch_indices(outputs, first_tap)
+        data_offsets = range(0, (run + count - 1) * data_step, data_step)
+        filter_offsets = range(0, count * filter_step, filter_step)
+        window = member.load(member.scratch["footprint"], data_index, offsets=data_offsets)
+        weights = member.load(member.scratch["piece"], filter_index, offsets=filter_offsets)
+        for shift, weight in enumerate(member.unstack(weights)):
+            sums = team.multiply_add(member.slice(window, shift, run), weight, sums)
+        return sums
+
+    def add_chunks(count: int, first_tap: list[Value], sums: Value) -> Value:
+        """Loops over this thread's taps on each axis that `first_tap` leaves as None."""
+        axis = next((a for a, tap in enumerate(first_tap) if tap is None), None)
+        if axis is None:
+            return add_chunk(count, first_tap, sums)
+
+        def at(tap: Value, sums: Value) -> Value:
+            return add_chunks(count, [*first_tap[:axis], tap, *first_tap[axis + 1 :]], sums)
+
+        length = tiling.chunk_shape[axis]
+        start, step = tap_place[axis] * length, tiling.tap_threads[axis] * length
+        return member.loop(start, extent[axis] - (length - 1), step, at, sums)
+
+    sums = add_chunks(chunk, [None] * len(extent), sums)
+    if tail := tiling.problem.axes[run_axis].taps % chunk:
+        whole_chunks, rest = team.divide(extent[run_axis], chunk)
+        owner = team.divide(whole_chunks, tiling.tap_threads[run_axis])[1]
+        first_tap = [whole_chunks * chunk if a == run_axis else None for a in range(len(extent))]
+        add_tail = functools.partial(add_chunks, tail, first_tap)
+        sums = member.when((rest > 0) & (tap_place[run_axis] == owner), add_tail, sums)
+    return sums
+
+
+def write_tile(
+    member: Member, tiling: Tiling, sums: Value, out: Buffer, start: Value, origin: Sequence[Value]
+) -> None:
+    """Writes the team's sums to the tile at `origin` of the result that starts at out[start]."""
+    outputs, tap_place = _place(member, tiling)
+    working = member.team_rank < tiling.working_threads
+    shape, run_axis = tiling.problem.result_shape, tiling.run_axis
+    strides = team.strides_of(shape)
+
+    def locate(place: Sequence[Value], axis: int, steps: Value) -> tuple[Value, Value]:
+        """The index of a place in the tile, and which of its steps along `axis` are outputs."""
+        position = [o + jnp.asarray(p, tiling.index_type) for o, p in zip(origin, place, strict=True)]
+        inside = steps < shape[axis] - position[axis]
+        for coordinate, size in zip(position, shape, strict=True):
+            inside &= coordinate < size
+        return start + team.flat_index(position, strides), inside
+
+    if tiling.stores_directly:
+        index, inside = locate(outputs, run_axis, member.arange(tiling.run, tiling.index_type))
+        offsets = range(0, tiling.run * strides[run_axis], strides[run_axis])
+        member.store(out, index, team.convert(sums, out.dtype), working & inside, offsets=offsets)
+        return
+
+    # Each tap thread leaves a layer of partial sums; the team adds the layers row by row.
+    layers, layer_size = member.scratch["footprint"], math.prod(tiling.tile)
+    tile_strides = team.strides_of(tiling.tile)
+    layer = team.flat_index(tap_place, team.strides_of(tiling.tap_threads))
+    offsets = range(0, tiling.run * tile_strides[run_axis], tile_strides[run_axis])
+    member.barrier()
+    index = layer * layer_size + team.flat_index(outputs, tile_strides)
+    member.store(layers, index, sums, working, offsets=offsets)
+    member.barrier()
+
+    def write_row(row: list[Value], columns: Value, in_tile: Value) -> None:
+        def read(layer: Value) -> Value:
+            index = layer * layer_size + team.flat_index(row, tile_strides[:-1])
+            return member.load(layers, index, in_tile, offsets=columns)
+
+        count = math.prod(tiling.tap_threads)
+        total = member.loop(1, count, 1, lambda layer, total: total + read(layer), read(0))
+        index, inside = locate([*row, 0], -1, columns)
+        member.store(out, index, team.convert(total, out.dtype), in_tile & inside, offsets=columns)
+
+    sweep(member, tiling.tile, write_row)

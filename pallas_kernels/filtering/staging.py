@@ -1,0 +1,131 @@
+"""Moves boxes between global and shared memory. Boundaries are applied here, in the loads."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels import team
+from pallas_kernels.filtering.problem import REPEATING, Axis
+from pallas_kernels.filtering.tiling import Shape, Tiling, sweep_of
+from pallas_kernels.team import Buffer, Member, Value
+
+
+def sweep(member: Member, box: Shape, visit: Callable[[list[Value], Value, Value], None]) -> None:
+    """Calls visit(row, columns, in_box) until the team has covered the box, coalesced.
+
+    `row` has a coordinate for each axis but the last; `columns` and its mask are vectors.
+    """
+    plan = sweep_of(box, member.team_size)
+    first_row, lane = team.divide(member.team_rank, plan.lanes)
+
+    def visit_columns(first_column: Value, _: None) -> None:
+        columns = first_column + lane + plan.lanes * member.arange(plan.width, np.dtype(np.int32))
+        in_box = columns < box[-1]
+        member.loop(
+            first_row,
+            math.prod(box[:-1]),
+            member.team_size // plan.lanes,
+            lambda row, _: visit(team.unravel(row, box[:-1]), columns, in_box),
+            None,
+        )
+
+    member.loop(0, box[-1], plan.lanes * plan.width, visit_columns, None)
+
+
+def _source_position(position: Value, axis: Axis) -> Value:
+    """Where the extended axis gets its value. Outside the data, that means the fill value."""
+    size, boundary = axis.size, axis.boundary
+    if not axis.extended or boundary not in REPEATING:
+        return position
+    if boundary == "nearest" or size == 1:
+        return jnp.minimum(jnp.maximum(position, 0), size - 1)
+    overhangs_far = max(axis.low, axis.high) >= size  # Rare, and only then worth a division.
+    if boundary == "wrap":
+        if overhangs_far:
+            return team.divide(position + team.round_up(axis.low, size), size)[1]
+        return position + jnp.where(position < 0, size, jnp.where(position < size, 0, -size)).astype(position.dtype)
+    edge_repeats = int(boundary == "reflect")
+    period = 2 * (size - 1 + edge_repeats)
+    position = jnp.maximum(position, -edge_repeats - position)
+    if overhangs_far:
+        position = team.divide(position, period)[1]
+    return jnp.minimum(position, period - edge_repeats - position)
+
+
+def _stage(
+    member: Member,
+    source: Buffer,
+    axes: Sequence[Axis],
+    origin: Sequence[Value],
+    box: Shape,
+    target: Buffer,
+    target_shape: Shape,
+    fill: Any,
+    index_type: np.dtype,
+) -> None:
+    source_strides = team.strides_of([axis.size for axis in axes])
+    target_strides = team.strides_of(target_shape)
+    bytes_suffice = source.dtype == target.dtype and not any(np.asarray(fill, target.dtype).tobytes())
+
+    def locate(axis: Axis, start: Value, step: Value) -> tuple[Value, Value]:
+        position = _source_position(start + jnp.asarray(step, index_type), axis)
+        return position, team.in_range(position, axis.size)
+
+    def copy(row: list[Value], columns: Value, in_box: Value) -> None:
+        source_columns, present = locate(axes[-1], origin[-1], columns)
+        source_row = 0
+        for axis, start, step, stride in zip(axes, origin, row, source_strides, strict=False):
+            position, inside = locate(axis, start, step)
+            source_row, present = source_row + position * stride, present & inside
+        target_row = team.flat_index(row, target_strides[:-1])
+        if bytes_suffice:
+            ends = (source, source_row, source_columns), (target, target_row, columns)
+            member.start_copy(*ends, in_box, present)
+        else:
+            values = member.load(source, source_row, in_box & present, offsets=source_columns)
+            values = team.convert(values, target.dtype)
+            values = team.select(present, values, team.constant(fill, target.dtype))
+            member.store(target, target_row, values, in_box, offsets=columns)
+
+    sweep(member, box, copy)
+
+
+def stage_piece(
+    member: Member,
+    tiling: Tiling,
+    data: Buffer,
+    filter: Buffer,
+    fill: Any,
+    first_output: Sequence[Value],
+    first_tap: Sequence[Value],
+) -> None:
+    """Brings a piece of the filter and its footprint into shared memory, for the whole team."""
+    axes = tiling.problem.axes
+    places = list(zip(axes, first_output, first_tap, strict=True))
+    _stage(
+        member,
+        source=data,
+        axes=axes,
+        origin=[0 if axis.shares_data else o + t - axis.low for axis, o, t in places],
+        box=tiling.footprint,
+        target=member.scratch["footprint"],
+        target_shape=tiling.padded_footprint,
+        fill=fill,
+        index_type=tiling.index_type,
+    )
+    _stage(
+        member,
+        source=filter,
+        axes=[Axis(size, 1, size) for size in tiling.problem.filter_shape],
+        origin=[o if axis.paired else t for axis, o, t in places],
+        box=tiling.filter_box,
+        target=member.scratch["piece"],
+        target_shape=tiling.filter_box,
+        fill=0,
+        index_type=tiling.index_type,
+    )
+    member.finish_copies()
+    member.barrier()

@@ -1,0 +1,1 @@
+"""Filling the padding of an array in place."""

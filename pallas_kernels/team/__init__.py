@@ -1,0 +1,61 @@
+"""A Kokkos-style layer: a league of teams of threads, each running a body written in jnp.
+
+Kernels use only what is named here. Inline Mosaic code lives in this package and nowhere else.
+"""
+
+from pallas_kernels.team.device import (
+    ASSUMED_DEVICE,
+    KIB,
+    WARP_SIZE,
+    Device,
+    named_device,
+    present_device,
+)
+from pallas_kernels.team.indexing import (
+    ACCESS_BYTES,
+    access_width,
+    ceil_div,
+    divide,
+    flat_index,
+    in_range,
+    index_type,
+    round_up,
+    strides_of,
+    unravel,
+)
+from pallas_kernels.team.launch import Target, kernel_settings, launch
+from pallas_kernels.team.member import Buffer, Member
+from pallas_kernels.team.policy import Scratch, TeamPolicy
+from pallas_kernels.team.values import Value, constant, convert, is_complex, multiply_add, select
+
+__all__ = [
+    "ACCESS_BYTES",
+    "ASSUMED_DEVICE",
+    "KIB",
+    "WARP_SIZE",
+    "Buffer",
+    "Device",
+    "Member",
+    "Scratch",
+    "Target",
+    "TeamPolicy",
+    "Value",
+    "access_width",
+    "ceil_div",
+    "constant",
+    "convert",
+    "divide",
+    "flat_index",
+    "in_range",
+    "index_type",
+    "is_complex",
+    "kernel_settings",
+    "launch",
+    "multiply_add",
+    "named_device",
+    "present_device",
+    "round_up",
+    "select",
+    "strides_of",
+    "unravel",
+]

@@ -1,0 +1,83 @@
+"""What a GPU allows a launch, for the card in this machine or for a named one."""
+
+import dataclasses
+
+from pallas_kernels import compat
+
+KIB = 1024
+WARP_SIZE = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    name: str
+    capability: tuple[int, int]
+    cores: int  # Streaming multiprocessors.
+
+    max_team_size = 1024
+    max_league_size = 2**31 - 1
+    registers_per_core = 65536
+
+    @property
+    def supported(self) -> bool:
+        return self.capability in _PER_CORE and self.capability >= compat.OLDEST_CAPABILITY
+
+    @property
+    def architecture(self) -> str:
+        return "sm_{}{}".format(*self.capability)
+
+    @property
+    def shared_bytes_per_core(self) -> int:
+        return _PER_CORE[self.capability][0] * KIB
+
+    @property
+    def threads_per_core(self) -> int:
+        return _PER_CORE[self.capability][1]
+
+    @property
+    def max_shared_bytes(self) -> int:
+        """For one team. The driver keeps 1 KiB, and Mosaic's one static byte costs another."""
+        return self.shared_bytes_per_core - 2 * KIB
+
+
+# Compute capability: (KiB of shared memory, resident threads).
+_PER_CORE = {
+    (8, 0): (164, 2048),
+    (8, 6): (100, 1536),
+    (8, 9): (100, 1536),
+    (9, 0): (228, 2048),
+    (10, 0): (228, 2048),
+    (12, 0): (100, 1536),
+}
+
+NAMED_DEVICES = {
+    device.name: device
+    for device in (
+        Device("A100", (8, 0), 108),
+        Device("A10", (8, 6), 72),
+        Device("L4", (8, 9), 58),
+        Device("RTX 4090", (8, 9), 128),
+        Device("H100", (9, 0), 132),
+        Device("H200", (9, 0), 132),
+        Device("B200", (10, 0), 148),
+        Device("RTX 5090", (12, 0), 170),
+    )
+}
+
+# With no GPU present Mosaic lowers for sm_90, so plans must suit that too.
+ASSUMED_DEVICE = NAMED_DEVICES["H100"]
+
+
+def named_device(name: str) -> Device:
+    if not isinstance(name, str) or name.upper() not in NAMED_DEVICES:
+        raise ValueError(f"device={name!r} is not known; use one of {', '.join(NAMED_DEVICES)}.")
+    return NAMED_DEVICES[name.upper()]
+
+
+def present_device() -> Device | None:
+    """JAX's default device if it is an NVIDIA GPU: the one that Mosaic generates code for."""
+    device = compat.default_device()
+    if device.platform != "gpu" or "cuda" not in device.client.platform_version.lower():
+        return None
+    major, minor = map(int, device.compute_capability.split("."))
+    return Device(device.device_kind, (major, minor), device.core_count)

@@ -1,0 +1,213 @@
+"""Runs a body on any backend, under Pallas's interpreter, and is strict about it.
+
+Teams run in turn, and a team's threads in lockstep: a scalar is an array with one element for each
+thread, and a vector has one more axis in front. Outputs, and each team's scratch, start as poison
+(NaN for floats). An access that is out of bounds or misaligned is a fault, which poisons every
+output. Lockstep hides a missing barrier; only the GPU's race checker finds those.
+"""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.team.member import Buffer, Member, Offsets, State
+from pallas_kernels.team.policy import TeamPolicy
+from pallas_kernels.team.values import Complex, Value, is_complex, select
+
+# Whether a fault also raises an error with its buffer and index. That takes a host callback,
+# which can't be exported or cached, so it is for tests and debugging. Set it before tracing.
+raise_on_fault = False
+
+_NO_FAULT = np.iinfo(np.int64).min
+
+
+def _poison(size: int, dtype: Any) -> jax.Array:
+    return jnp.full(size, np.nan if jnp.issubdtype(dtype, np.inexact) else 85, dtype)
+
+
+@dataclasses.dataclass
+class InterpretedMember(Member):
+    faults: Mapping[str, Any]  # For each buffer, a ref to its largest bad index.
+    active: Value = True  # Off in threads that a branch or a loop has left behind.
+
+    def _locate(
+        self, buffer: Buffer, index: Value, mask: Value, offsets: Offsets, width: int
+    ) -> jax.Array:
+        """Each element's index, or one past the end where it is not accessed. Records faults."""
+        index = jnp.broadcast_to(index, (self.team_size,)).astype(np.int64)
+        if isinstance(offsets, range):
+            offsets = offsets.start + offsets.step * self.arange(len(offsets), index.dtype)
+        if offsets is not None:
+            index = index + offsets
+        live = jnp.logical_and(self.active, True if mask is None else mask)
+        bad = (index < 0) | (index >= buffer.size)
+        if width > 1:
+            place = self.arange(len(index), index.dtype) % width
+            bad |= (index % width != place) | (index - place != jnp.repeat(index[::width], width, 0))
+        fault = self.faults[buffer.name]
+        fault[...] = jnp.maximum(fault[...], jnp.where(live & bad, index, _NO_FAULT).max())
+        return jnp.where(live & ~bad, index, buffer.size)
+
+    def load(
+        self,
+        buffer: Buffer,
+        index: Value,
+        mask: Value = None,
+        *,
+        offsets: Offsets = None,
+        width: int = 1,
+    ) -> Value:
+        index = self._locate(buffer, index, mask, offsets, width)
+        value = buffer.ref[...].at[index].get(mode="clip", wrap_negative_indices=False)
+        value = jnp.where(index < buffer.size, value, np.zeros((), buffer.dtype))
+        return Complex(value.real, value.imag) if is_complex(buffer.dtype) else value
+
+    def store(
+        self,
+        buffer: Buffer,
+        index: Value,
+        value: Value,
+        mask: Value = None,
+        *,
+        offsets: Offsets = None,
+        width: int = 1,
+    ) -> None:
+        if isinstance(value, Complex):
+            value = lax.complex(*jnp.broadcast_arrays(value.real, value.imag))
+        if value.dtype != buffer.dtype:
+            raise TypeError(f"{buffer.name} holds {buffer.dtype}; convert the {value.dtype} value.")
+        index = self._locate(buffer, index, mask, offsets, width)
+        places = buffer.ref[...].at[index]
+        buffer.ref[...] = places.set(value, mode="drop", wrap_negative_indices=False)
+
+    def start_copy(
+        self,
+        source: tuple[Buffer, Value, Offsets],
+        target: tuple[Buffer, Value, Offsets],
+        mask: Value,
+        present: Value,
+    ) -> None:
+        value = self.load(source[0], source[1], mask & present, offsets=source[2])
+        self.store(target[0], target[1], value, mask, offsets=target[2])
+
+    def finish_copies(self) -> None:
+        """Copies finish as they start."""
+
+    def barrier(self) -> None:
+        """Threads in lockstep are always together."""
+
+    def _in_every_thread(self, value: Value) -> Value:
+        return jax.tree.map(
+            lambda x: jnp.broadcast_to(x, (*jnp.shape(x)[:-1], self.team_size)), value
+        )
+
+    def stack(self, scalars: Sequence[Value]) -> Value:
+        return jax.tree.map(lambda *part: jnp.stack(part), *self._in_every_thread(list(scalars)))
+
+    def unstack(self, vector: Value) -> list[Value]:
+        if isinstance(vector, Complex):
+            return list(map(Complex, self.unstack(vector.real), self.unstack(vector.imag)))
+        return list(vector)
+
+    def slice(self, vector: Value, start: int, size: int) -> Value:
+        return jax.tree.map(lambda part: lax.slice_in_dim(part, start, start + size), vector)
+
+    def arange(self, size: int, dtype: np.dtype) -> Value:
+        return lax.broadcasted_iota(dtype, (size, self.team_size), 0)
+
+    def rsqrt(self, x: Value) -> Value:
+        return lax.rsqrt(x)
+
+    @contextlib.contextmanager
+    def _only_where(self, condition: Value) -> Iterator[None]:
+        outer = self.active
+        self.active = outer & condition
+        try:
+            yield
+        finally:
+            self.active = outer
+
+    def while_loop(
+        self, condition: Callable[[State], Value], body: Callable[[State], State], state: State
+    ) -> State:
+        def with_condition(state: State) -> tuple[Value, State]:
+            return self._in_every_thread((self.active & condition(state), state))
+
+        def step(carry: tuple[Value, State]) -> tuple[Value, State]:
+            going, state = carry
+            with self._only_where(going):
+                return with_condition(select(going, body(state), state))
+
+        return lax.while_loop(lambda carry: carry[0].any(), step, with_condition(state))[1]
+
+    def when(self, condition: Value, body: Callable[[State], State], state: State) -> State:
+        # A loop of at most one turn: XLA copies every buffer that passes through a cond.
+        return self.while_loop(
+            lambda carry: carry[0],
+            lambda carry: (False, body(carry[1])),
+            (condition, state),
+        )[1]
+
+
+def _raise_fault(sizes: Mapping[str, int], faults: Mapping[str, np.ndarray]) -> None:
+    name = next(name for name, index in faults.items() if index != _NO_FAULT)
+    raise IndexError(
+        f"Access to {name}[{faults[name]}] is out of bounds or misaligned; its size is {sizes[name]}."
+    )
+
+
+def run(
+    body: Callable[..., None],
+    policy: TeamPolicy,
+    inputs: Mapping[str, jax.Array],
+    updated: Mapping[str, jax.Array],
+    outputs: Mapping[str, jax.ShapeDtypeStruct],
+    name: str,
+) -> list[jax.Array]:
+    """See `launch`; here every array is flat."""
+    fresh: dict[str, Any] = {**outputs, **policy.scratch}
+    arrays = {**inputs, **updated, **{key: _poison(s.size, s.dtype) for key, s in fresh.items()}}
+    # The interpreter can't create a complex output, so everything is an input aliased to one.
+    operands = [*arrays.values(), *(jnp.full(1, _NO_FAULT) for _ in arrays)]
+
+    def by_name(values: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        halves = values[: len(arrays)], values[len(arrays) :]
+        return dict(zip(arrays, halves[0], strict=True)), dict(zip(arrays, halves[1], strict=True))
+
+    def kernel(*all_refs: Any) -> None:
+        refs, faults = by_name(all_refs[len(operands) :])
+        buffers = {key: Buffer(key, ref.size, np.dtype(ref.dtype), ref) for key, ref in refs.items()}
+        scratch = {key: buffers.pop(key) for key in policy.scratch}
+
+        @pl.loop(np.int32(0), np.int32(policy.league_size))
+        def _(team: jax.Array) -> None:
+            for buffer in scratch.values():
+                buffer.ref[...] = _poison(buffer.size, buffer.dtype)
+            threads = lax.iota(np.int32, policy.team_size)
+            ranks = team, policy.league_size, threads, policy.team_size
+            body(InterpretedMember(*ranks, scratch, faults), **buffers)
+
+    final, faults = by_name(
+        pl.pallas_call(
+            kernel,
+            out_shape=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands],
+            input_output_aliases={i: i for i in range(len(operands))},
+            interpret=True,
+            name=name,
+        )(*operands)
+    )
+    faulted = (jnp.concatenate(list(faults.values())) != _NO_FAULT).any()
+    if raise_on_fault:
+        report = functools.partial(_raise_fault, {key: x.size for key, x in arrays.items()})
+        indices = {key: index[0] for key, index in faults.items()}
+        lax.cond(faulted, lambda: jax.debug.callback(report, indices), lambda: None)
+    results = [final[key] for key in (*updated, *outputs)]
+    return [jnp.where(faulted, _poison(x.size, x.dtype), x) for x in results]

@@ -1,0 +1,67 @@
+"""Starts a kernel, on the GPU or in the interpreter."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
+from typing import Any
+
+import jax
+
+from pallas_kernels.team import interpreter, mosaic
+from pallas_kernels.team.device import Device
+from pallas_kernels.team.policy import TeamPolicy
+
+_NONE: Mapping[str, Any] = MappingProxyType({})
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """The device that a kernel is planned for, and whether the interpreter stands in for it."""
+
+    device: Device
+    interpret: bool = False
+
+
+@contextlib.contextmanager
+def kernel_settings() -> Iterator[None]:
+    """JAX's settings while a kernel is traced and lowered, whatever the caller's are.
+
+    64-bit types are on so that indices can pass 2^31.
+    """
+    with (
+        jax.enable_x64(True),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.disable_jit(False),
+    ):
+        yield
+
+
+def launch(
+    body: Callable[..., None],
+    policy: TeamPolicy,
+    target: Target,
+    *,
+    name: str,
+    inputs: Mapping[str, jax.Array],
+    updated: Mapping[str, jax.Array] = _NONE,
+    outputs: Mapping[str, jax.ShapeDtypeStruct] = _NONE,
+) -> list[jax.Array]:
+    """Calls body(member, **buffers) in every thread. Trace and lower it under `kernel_settings`.
+
+    Returns the `updated` arrays, which change in place where XLA can spare the original, and then
+    the `outputs`. No array may be empty.
+    """
+    policy.check(target.device)
+    run = interpreter.run if target.interpret else mosaic.run
+    results = run(
+        body,
+        policy,
+        {key: x.ravel() for key, x in inputs.items()},
+        {key: x.ravel() for key, x in updated.items()},
+        {key: jax.ShapeDtypeStruct((x.size,), x.dtype) for key, x in outputs.items()},
+        name,
+    )
+    shapes = [x.shape for x in updated.values()] + [x.shape for x in outputs.values()]
+    return [result.reshape(shape) for result, shape in zip(results, shapes, strict=True)]

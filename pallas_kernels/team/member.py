@@ -1,0 +1,133 @@
+"""What a kernel body can do. A body is written for one thread, in jnp, and gets a Member.
+
+A thread holds scalars, and vectors: short runs of registers on which one jnp operation does the
+work of many, which keeps tracing quick. Arithmetic mixes the two freely. Their jnp shapes belong
+to the backend, so a body builds and splits vectors only through its member.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.team.values import Value
+
+State = TypeVar("State")
+# Distances from an index, one for each element of a vector: a range, or themselves a vector.
+Offsets = range | Value
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Buffer:
+    """An input, an output or scratch memory, addressed by flat index."""
+
+    name: str
+    size: int
+    dtype: np.dtype
+    ref: Any
+
+
+@dataclasses.dataclass
+class Member(abc.ABC):
+    league_rank: Value
+    league_size: int
+    team_rank: Value
+    team_size: int
+    scratch: Mapping[str, Buffer]
+
+    @abc.abstractmethod
+    def load(
+        self,
+        buffer: Buffer,
+        index: Value,
+        mask: Value = None,
+        *,
+        offsets: Offsets = None,
+        width: int = 1,
+    ) -> Value:
+        """buffer[index], or with `offsets` the vector buffer[index + offsets]; zero where masked.
+
+        `width` joins that many consecutive offsets into one access, which must be aligned to its
+        size and have one mask.
+        """
+
+    @abc.abstractmethod
+    def store(
+        self,
+        buffer: Buffer,
+        index: Value,
+        value: Value,
+        mask: Value = None,
+        *,
+        offsets: Offsets = None,
+        width: int = 1,
+    ) -> None:
+        """The reverse of `load`. A scalar value goes to every offset."""
+
+    @abc.abstractmethod
+    def start_copy(
+        self,
+        source: tuple[Buffer, Value, Offsets],
+        target: tuple[Buffer, Value, Offsets],
+        mask: Value,
+        present: Value,
+    ) -> None:
+        """Copies elements of 4 to 16 bytes to scratch, past the registers and without waiting.
+
+        Each side is (buffer, index, offsets). Where `mask` is on and `present` is off, the
+        source is not read and the target gets zero.
+        """
+
+    @abc.abstractmethod
+    def finish_copies(self) -> None:
+        """Waits for this thread's copies. Other threads see them after the next barrier."""
+
+    @abc.abstractmethod
+    def barrier(self) -> None:
+        """Waits for the whole team, so every thread must reach it."""
+
+    @abc.abstractmethod
+    def stack(self, scalars: Sequence[Value]) -> Value:
+        """The vector of these scalars."""
+
+    @abc.abstractmethod
+    def unstack(self, vector: Value) -> list[Value]:
+        """The scalars of this vector."""
+
+    @abc.abstractmethod
+    def slice(self, vector: Value, start: int, size: int) -> Value:
+        """Part of a vector. It only renames registers."""
+
+    @abc.abstractmethod
+    def arange(self, size: int, dtype: np.dtype) -> Value:
+        """The vector 0, 1, ..., size - 1."""
+
+    @abc.abstractmethod
+    def rsqrt(self, x: Value) -> Value:
+        """1 / sqrt(x) of a positive normal scalar, to 2 units in the last place."""
+
+    @abc.abstractmethod
+    def while_loop(
+        self, condition: Callable[[State], Value], body: Callable[[State], State], state: State
+    ) -> State:
+        """lax.while_loop, in which each thread stops by itself and then keeps its state."""
+
+    @abc.abstractmethod
+    def when(self, condition: Value, body: Callable[[State], State], state: State) -> State:
+        """body(state) in the threads where `condition` holds, and state in the others."""
+
+    def loop(
+        self, start: Value, stop: Value, step: int, body: Callable[[Value, State], State], state: State
+    ) -> State:
+        """state = body(i, state) for i in range(start, stop, step); bounds may vary by thread."""
+        if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
+            return body(start, state) if start < stop else state
+        dtype = jnp.result_type(np.int32, start, stop)
+        return self.while_loop(
+            lambda counted: counted[0] < stop,
+            lambda counted: (counted[0] + step, body(*counted)),
+            (jnp.asarray(start, dtype), state),
+        )[1]

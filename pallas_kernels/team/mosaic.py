@@ -1,0 +1,246 @@
+"""Runs a body on the GPU, through Pallas's Mosaic GPU backend.
+
+A thread's scalar is a Pallas scalar. Mosaic keeps one copy of it in each CUDA thread and never
+compares them, so the copies may differ, and loops and branches on them diverge as in CUDA.
+A vector of n is an (n, 128) array, of which each thread of a warpgroup holds one column.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import vector as vector_dialect
+
+from pallas_kernels import compat
+from pallas_kernels.team import ptx
+from pallas_kernels.team.member import Buffer, Member, Offsets, State
+from pallas_kernels.team.policy import WARPGROUP_SIZE, TeamPolicy
+from pallas_kernels.team.values import Complex, Value, is_complex, part_type
+
+Registers = list[ir.Value]  # One for a scalar, n for a vector.
+ResultType = tuple[int | None, np.dtype]  # A vector's length (None for a scalar), and the type.
+
+
+def _layout(shape: tuple[int, ...]) -> Any:
+    return plgpu.Layout.WG_STRIDED(shape, vec_size=1) if shape else plgpu.Layout.WG_SPLAT(())
+
+
+def _to_registers(array: mgpu.FragmentedArray) -> Registers:
+    if not array.shape:
+        return [array.registers.item()]
+    return [vector_dialect.extract(register, [], [0]) for register in array.registers.flat]
+
+
+def _from_registers(registers: Registers, like: Any) -> mgpu.FragmentedArray:
+    signed = utils.is_signed(like.dtype)
+    if not like.shape:
+        return mgpu.FragmentedArray.splat(registers[0], (), is_signed=signed)
+    wrapped = np.empty(len(registers), object)
+    for i, register in enumerate(registers):
+        wrapped[i] = vector_dialect.broadcast(ir.VectorType.get((1,), register.type), register)
+    return mgpu.FragmentedArray(_registers=wrapped, _layout=like.layout.to_mgpu(), _is_signed=signed)
+
+
+def _in_each_thread(
+    emit: Callable[..., Sequence[Registers] | None],
+    *values: Any,
+    results: Sequence[ResultType] = (),
+    reads: Sequence[Buffer] = (),
+    writes: Sequence[Buffer] = (),
+) -> list[Value]:
+    """Inlines emit(*addresses, *values), where each array in `values` becomes its registers."""
+    leaves, structure = jax.tree.flatten(values)
+    arrays = [jnp.asarray(leaf) for leaf in leaves]
+    arrays = [plgpu.layout_cast(a, _layout(a.shape)) if a.shape else a for a in arrays]
+    refs = [buffer.ref for buffer in (*reads, *writes)]
+    ref_types = [compat.READ_ONLY_REF] * len(reads) + [plgpu.RefType()] * len(writes)
+    shapes = [() if size is None else (size, WARPGROUP_SIZE) for size, _ in results]
+    result_types = [
+        plgpu.ShapeDtypeStruct(shape, dtype, layout=_layout(shape))
+        for shape, (_, dtype) in zip(shapes, results, strict=True)
+    ]
+
+    @plgpu.inline_mgpu(
+        arg_types=(*ref_types, *(_layout(a.shape) for a in arrays)), return_type=result_types
+    )
+    def inlined(_: Any, *args: Any) -> list[mgpu.FragmentedArray]:
+        addresses = map(ptx.base_address, args[: len(refs)])
+        registers = structure.unflatten(map(_to_registers, args[len(refs) :]))
+        return list(map(_from_registers, emit(*addresses, *registers) or (), result_types))
+
+    return inlined(*refs, *arrays)
+
+
+def _element(registers: Registers | None, i: int) -> ir.Value | None:
+    """Element i of a vector; a scalar stands for all of them."""
+    return registers and registers[i if len(registers) > 1 else 0]
+
+
+class _Places:
+    """The elements that one access names: traced in `operands`, and emitted by `addresses`."""
+
+    def __init__(self, buffer: Buffer, index: Value, offsets: Offsets):
+        traced = isinstance(offsets, jax.Array)
+        self.size = None if offsets is None else len(offsets)
+        self.operands = (index, offsets if traced else None)
+        self._static_offsets = [0] if offsets is None or traced else list(offsets)
+        self._itemsize = buffer.dtype.itemsize
+
+    def addresses(self, base: ir.Value, operands: Any, width: int = 1) -> dict[int, ir.Value]:
+        (index,), offsets = operands
+        start = ptx.advance(base, index, self._itemsize)
+        offsets = offsets or self._static_offsets
+        return {
+            i: ptx.advance(start, offsets[i], self._itemsize) for i in range(0, len(offsets), width)
+        }
+
+
+class MosaicMember(Member):
+    def load(
+        self,
+        buffer: Buffer,
+        index: Value,
+        mask: Value = None,
+        *,
+        offsets: Offsets = None,
+        width: int = 1,
+    ) -> Value:
+        places = _Places(buffer, index, offsets)
+        dtype, parts = part_type(buffer.dtype), 2 if is_complex(buffer.dtype) else 1
+
+        def emit(base: ir.Value, operands: Any, mask: Registers | None) -> list[Registers]:
+            loaded = []
+            for i, address in places.addresses(base, operands, width).items():
+                loaded += ptx.load(address, width * parts, dtype, _element(mask, i))
+            return [loaded[part::parts] for part in range(parts)]
+
+        results = [(places.size, dtype)] * parts
+        loaded = _in_each_thread(emit, places.operands, mask, results=results, reads=[buffer])
+        return Complex(*loaded) if parts == 2 else loaded[0]
+
+    def store(
+        self,
+        buffer: Buffer,
+        index: Value,
+        value: Value,
+        mask: Value = None,
+        *,
+        offsets: Offsets = None,
+        width: int = 1,
+    ) -> None:
+        places = _Places(buffer, index, offsets)
+
+        def emit(base: ir.Value, operands: Any, parts: list[Registers], mask: Registers | None) -> None:
+            for i, address in places.addresses(base, operands, width).items():
+                values = [_element(part, j) for j in range(i, i + width) for part in parts]
+                ptx.store(address, values, part_type(buffer.dtype), _element(mask, i))
+
+        _in_each_thread(emit, places.operands, jax.tree.leaves(value), mask, writes=[buffer])
+
+    def start_copy(
+        self,
+        source: tuple[Buffer, Value, Offsets],
+        target: tuple[Buffer, Value, Offsets],
+        mask: Value,
+        present: Value,
+    ) -> None:
+        sources, targets = _Places(*source), _Places(*target)
+        itemsize = source[0].dtype.itemsize
+
+        def emit(
+            source_base: ir.Value, target_base: ir.Value, operands: Any, mask: Registers, present: Registers
+        ) -> None:
+            to = targets.addresses(target_base, operands[1])
+            for i, address in sources.addresses(source_base, operands[0]).items():
+                ptx.start_copy(address, to[i], itemsize, _element(mask, i), _element(present, i))
+
+        operands = sources.operands, targets.operands
+        _in_each_thread(emit, operands, mask, present, reads=source[:1], writes=target[:1])
+
+    def finish_copies(self) -> None:
+        _in_each_thread(ptx.finish_copies)
+
+    def barrier(self) -> None:
+        _in_each_thread(ptx.barrier)
+
+    def stack(self, scalars: Sequence[Value]) -> Value:
+        def stack_part(*part: Value) -> Value:
+            results = [(len(part), part[0].dtype)]
+            return _in_each_thread(lambda *xs: [[x for (x,) in xs]], *part, results=results)[0]
+
+        return jax.tree.map(stack_part, *scalars)
+
+    def unstack(self, vector: Value) -> list[Value]:
+        if isinstance(vector, Complex):
+            return list(map(Complex, self.unstack(vector.real), self.unstack(vector.imag)))
+        results = [(None, vector.dtype)] * len(vector)
+        return _in_each_thread(lambda xs: [[x] for x in xs], vector, results=results)
+
+    def slice(self, vector: Value, start: int, size: int) -> Value:
+        def slice_part(part: Value) -> Value:
+            results = [(size, part.dtype)]
+            return _in_each_thread(lambda xs: [xs[start : start + size]], part, results=results)[0]
+
+        return jax.tree.map(slice_part, vector)
+
+    def arange(self, size: int, dtype: np.dtype) -> Value:
+        def emit() -> list[Registers]:
+            return [[utils.c(i, utils.dtype_to_ir_type(dtype)) for i in range(size)]]
+
+        return _in_each_thread(emit, results=[(size, dtype)])[0]
+
+    def rsqrt(self, x: Value) -> Value:
+        return _in_each_thread(lambda x: [[ptx.rsqrt(*x)]], x, results=[(None, x.dtype)])[0]
+
+    def while_loop(
+        self, condition: Callable[[State], Value], body: Callable[[State], State], state: State
+    ) -> State:
+        return lax.while_loop(condition, body, state)
+
+    def when(self, condition: Value, body: Callable[[State], State], state: State) -> State:
+        return lax.cond(condition, body, lambda unchanged: unchanged, state)
+
+
+def run(
+    body: Callable[..., None],
+    policy: TeamPolicy,
+    inputs: Mapping[str, jax.Array],
+    updated: Mapping[str, jax.Array],
+    outputs: Mapping[str, jax.ShapeDtypeStruct],
+    name: str,
+) -> list[jax.Array]:
+    """See `launch`; here every array is flat."""
+    specs: dict[str, Any] = {**inputs, **updated, **outputs}
+
+    def kernel(*refs: Any) -> None:
+        buffers = {
+            key: Buffer(key, spec.size, np.dtype(spec.dtype), ref)
+            for (key, spec), ref in zip({**specs, **policy.scratch}.items(), refs, strict=True)
+        }
+        scratch = {key: buffers.pop(key) for key in policy.scratch}
+        (thread,) = _in_each_thread(lambda: [[mgpu.thread_idx()]], results=[(None, np.dtype(np.int32))])
+        team = lax.axis_index("team")
+        body(MosaicMember(team, policy.league_size, thread, policy.team_size, scratch), **buffers)
+
+    # Declared as bytes, since Mosaic can't allocate every element type.
+    scratch_types = [plgpu.SMEM((s.allocated_bytes,), np.int8) for s in policy.scratch.values()]
+    return compat.call_kernel(
+        kernel,
+        list(inputs.values()),
+        list(updated.values()),
+        list(outputs.values()),
+        scratch_types,
+        plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+        grid=(policy.league_size,),
+        grid_names=("team",),
+        num_threads=policy.team_size // WARPGROUP_SIZE,
+        thread_name="warpgroup",
+        kernel_name=name,
+    )

@@ -1,0 +1,70 @@
+"""The shape of a launch: a league of teams of threads, and each team's scratch memory."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+import numpy as np
+from jax.typing import DTypeLike
+
+from pallas_kernels.team.device import KIB, Device
+from pallas_kernels.team.indexing import round_up
+
+WARPGROUP_SIZE = 128  # Mosaic launches whole warpgroups.
+
+
+@dataclasses.dataclass(frozen=True)
+class Scratch:
+    """A buffer in shared memory, one for each team. It starts with arbitrary contents."""
+
+    shape: tuple[int, ...]
+    dtype: DTypeLike
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def allocated_bytes(self) -> int:
+        return round_up(self.size * np.dtype(self.dtype).itemsize, KIB)
+
+
+@dataclasses.dataclass(frozen=True)
+class TeamPolicy:
+    league_size: int
+    team_size: int
+    scratch: Mapping[str, Scratch] = dataclasses.field(default_factory=dict)
+
+    @property
+    def shared_bytes(self) -> int:
+        return sum(buffer.allocated_bytes for buffer in self.scratch.values())
+
+    def check(self, device: Device) -> None:
+        """Refuses what would compile and then fail to launch."""
+        if not 0 < self.team_size <= device.max_team_size or self.team_size % WARPGROUP_SIZE:
+            raise ValueError(
+                f"team_size={self.team_size} can't launch; use a multiple of {WARPGROUP_SIZE} "
+                f"up to {device.max_team_size}."
+            )
+        if not 0 < self.league_size <= device.max_league_size:
+            raise ValueError(
+                f"league_size={self.league_size} can't launch; use 1 to "
+                f"{device.max_league_size} teams."
+            )
+        if self.shared_bytes > device.max_shared_bytes:
+            raise ValueError(
+                f"scratch takes {self.shared_bytes} bytes of shared memory, and {device.name} "
+                f"allows a team {device.max_shared_bytes}; use less."
+            )
+
+    def resident_teams(self, device: Device, registers_per_thread: int) -> int:
+        """How many teams one core runs at a time."""
+        return min(
+            device.shared_bytes_per_core // (self.shared_bytes + 2 * KIB),
+            device.threads_per_core // self.team_size,
+            device.registers_per_core // (self.team_size * round_up(registers_per_thread, 8)),
+        )
+
+    def __str__(self) -> str:
+        shared = f", {self.shared_bytes // KIB} KiB shared" if self.scratch else ""
+        return f"{self.league_size} x {self.team_size} threads{shared}"

@@ -1,0 +1,125 @@
+"""The GPU instructions that Pallas lacks. Arguments and results are one thread's MLIR scalars."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jax.experimental.mosaic.gpu import utils
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, gpu, llvm, memref
+
+_CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "f32": "f", "f64": "d"}
+
+
+def _integer(bits: int) -> ir.IntegerType:
+    return ir.IntegerType.get_signless(bits)
+
+
+def _emit(text: str, operands: Sequence[ir.Value], results: Sequence[ir.Type] = ()) -> list[ir.Value]:
+    """Inline PTX, in which $0, $1, ... name the results and then the operands."""
+    constraints = [f"={_CONSTRAINTS[str(result)]}" for result in results]
+    constraints += [_CONSTRAINTS[str(operand.type)] for operand in operands]
+    if len(results) > 1:
+        result_type = llvm.StructType.get_literal(list(results))
+    else:
+        result_type = results[0] if results else ir.Type.parse("!llvm.void")
+    out = llvm.inline_asm(result_type, operands, text, ",".join(constraints), has_side_effects=True)
+    if len(results) > 1:
+        return [llvm.extractvalue(result, out, [i]) for i, result in enumerate(results)]
+    return [out] if results else []
+
+
+def _space(address: ir.Value) -> str:
+    return "shared" if address.type == _integer(32) else "global"
+
+
+def base_address(ref: ir.Value) -> ir.Value:
+    """A 32-bit address in shared memory, or a 64-bit one in global memory."""
+    space = utils.get_memref_llvm_address_space(ref.type)
+    address = arith.index_cast(_integer(64), memref.extract_aligned_pointer_as_index(ref))
+    pointer = llvm.inttoptr(llvm.PointerType.get(space), address)
+    if utils.is_smem_ref(ref):
+        return llvm.ptrtoint(_integer(32), pointer)
+    return llvm.ptrtoint(_integer(64), llvm.addrspacecast(llvm.PointerType.get(1), pointer))
+
+
+def advance(address: ir.Value, elements: ir.Value | int, itemsize: int) -> ir.Value:
+    if isinstance(elements, int):
+        return arith.addi(address, utils.c(elements * itemsize, address.type))
+    if elements.type != address.type:
+        resize = arith.extsi if elements.type.width < address.type.width else arith.trunci
+        elements = resize(address.type, elements)
+    return arith.addi(address, arith.muli(elements, utils.c(itemsize, address.type)))
+
+
+def _access(address: ir.Value, count: int, dtype: np.dtype) -> tuple[str, ir.Type, int]:
+    """The instruction's suffix, and its registers' type and count. Narrow values share words."""
+    total = 8 * count * dtype.itemsize
+    bits = max(8 * dtype.itemsize, min(total, 32))
+    words = total // bits
+    vector = f".v{words}" if words > 1 else ""
+    return f"{_space(address)}{vector}.b{bits}", _integer(max(bits, 16)), words
+
+
+def _registers(first: int, count: int) -> str:
+    names = ", ".join(f"${first + i}" for i in range(count))
+    return f"{{{names}}}" if count > 1 else names
+
+
+def _unpack(word: ir.Value, place: int, dtype: np.dtype) -> ir.Value:
+    bits = 8 * dtype.itemsize
+    if bits < word.type.width:
+        word = arith.trunci(_integer(bits), arith.shrui(word, utils.c(place * bits, word.type)))
+    if dtype == bool:
+        return arith.cmpi(arith.CmpIPredicate.ne, word, utils.c(0, word.type))
+    return arith.bitcast(utils.dtype_to_ir_type(dtype), word)
+
+
+def _pack(values: Sequence[ir.Value], word_type: ir.Type, dtype: np.dtype) -> ir.Value:
+    bits, word = 8 * dtype.itemsize, utils.c(0, word_type)
+    for place, value in enumerate(values):
+        if dtype != bool:
+            value = arith.bitcast(_integer(bits), value)
+        if value.type != word_type:
+            value = arith.shli(arith.extui(word_type, value), utils.c(place * bits, word_type))
+        word = arith.ori(word, value)
+    return word
+
+
+def load(address: ir.Value, count: int, dtype: np.dtype, mask: ir.Value | None) -> list[ir.Value]:
+    """`count` consecutive values in one access; zeros where the mask is off."""
+    suffix, word_type, words = _access(address, count, dtype)
+    text, operands = f"ld.{suffix} {_registers(0, words)}, [${words}];", [address]
+    if mask is not None:
+        zeros = " ".join(f"mov.b{word_type.width} ${i}, 0;" for i in range(words))
+        text, operands = f"{zeros} @${words + 1} {text}", [address, mask]
+    loaded = _emit(text, operands, [word_type] * words)
+    return [_unpack(word, place, dtype) for word in loaded for place in range(count // words)]
+
+
+def store(address: ir.Value, values: Sequence[ir.Value], dtype: np.dtype, mask: ir.Value | None) -> None:
+    suffix, word_type, words = _access(address, len(values), dtype)
+    each = len(values) // words
+    packed = [_pack(values[i : i + each], word_type, dtype) for i in range(0, len(values), each)]
+    text, operands = f"st.{suffix} [$0], {_registers(1, words)};", [address, *packed]
+    if mask is not None:
+        text, operands = f"@${words + 1} {text}", [*operands, mask]
+    _emit(text, operands)
+
+
+def start_copy(source: ir.Value, target: ir.Value, size: int, mask: ir.Value, present: ir.Value) -> None:
+    absent = arith.xori(present, utils.c(1, present.type))
+    _emit(f"@$2 cp.async.ca.shared.global [$0], [$1], {size}, $3;", [target, source, mask, absent])
+
+
+def finish_copies() -> None:
+    _emit("cp.async.wait_all;", [])
+
+
+def barrier() -> None:
+    # An intrinsic, unlike inline text, tells LLVM that it must not be duplicated across branches.
+    gpu.barrier()
+
+
+def rsqrt(x: ir.Value) -> ir.Value:
+    variant = "ftz.f32" if str(x.type) == "f32" else "f64"
+    return _emit(f"rsqrt.approx.{variant} $0, $1;", [x], [x.type])[0]

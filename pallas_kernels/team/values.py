@@ -1,0 +1,70 @@
+"""The numbers that a thread computes with."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+# A thread's scalar, its short vector of registers, or a Complex of either.
+Value = Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Complex:
+    """A complex number as two reals, because Mosaic has no complex arithmetic."""
+
+    real: Value
+    imag: Value
+
+    def __add__(self, other: "Complex") -> "Complex":
+        return Complex(self.real + other.real, self.imag + other.imag)
+
+
+def multiply_add(a: Value, b: Value, total: Value) -> Value:
+    """total + a * b, grouped so that each real product fuses with its sum."""
+    if not isinstance(total, Complex):
+        return total + a * b
+    return Complex(
+        total.real + a.real * b.real - a.imag * b.imag,
+        total.imag + a.real * b.imag + a.imag * b.real,
+    )
+
+
+def is_complex(dtype: DTypeLike) -> bool:
+    return np.dtype(dtype).kind == "c"
+
+
+def part_type(dtype: DTypeLike) -> np.dtype:
+    """The type of a complex number's parts; any other type is its own."""
+    return np.finfo(np.dtype(dtype)).dtype if is_complex(dtype) else np.dtype(dtype)
+
+
+def constant(number: Any, dtype: DTypeLike) -> Value:
+    number = np.asarray(number, dtype)
+    if is_complex(dtype):
+        return Complex(jnp.asarray(number.real), jnp.asarray(number.imag))
+    return jnp.asarray(number)
+
+
+def convert(value: Value, dtype: DTypeLike) -> Value:
+    dtype = np.dtype(dtype)
+    if isinstance(value, Complex):
+        return jax.tree.map(lambda part: convert(part, part_type(dtype)), value)
+    if is_complex(dtype):
+        real = convert(value, part_type(dtype))
+        return Complex(real, jnp.zeros_like(real))
+    if dtype == bool:
+        return value != 0
+    if value.dtype != dtype and value.dtype.itemsize < 4:
+        # Mosaic converts narrow types reliably only to their own 32-bit kind.
+        value = value.astype(np.float32 if jnp.issubdtype(value.dtype, np.floating) else np.int32)
+    return value.astype(dtype)
+
+
+def select(condition: Value, if_true: Value, if_false: Value) -> Value:
+    """jnp.where over any pytree of values."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)

@@ -1,0 +1,45 @@
+"""Compiles for an NVIDIA GPU on a machine that has none, with the CUDA plugin and ptxas."""
+
+import functools
+
+import jax
+from jax.experimental import topologies
+
+H100 = """
+platform_name: "CUDA"
+device_description_str: "NVIDIA H100 80GB HBM3"
+gpu_device_info {
+  cuda_compute_capability { major: 9 }
+  core_count: 132
+  fpus_per_core: 128
+  clock_rate_ghz: 1.98
+  threads_per_warp: 32
+  threads_per_block_limit: 1024
+  threads_per_core_limit: 2048
+  block_dim_limit_x: 2147483647
+  block_dim_limit_y: 65535
+  block_dim_limit_z: 65535
+  registers_per_block_limit: 65536
+  registers_per_core_limit: 65536
+  shared_memory_per_block: 49152
+  shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472
+  l2_cache_size: 52428800
+  memory_bandwidth: 3352320000000
+  device_memory_size: 84978434048
+}
+"""
+
+
+@functools.cache
+def _device():
+    if jax.default_backend() == "gpu":
+        return jax.devices()[0]
+    return topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1").devices[0]
+
+
+def compile_for_gpu(f, *operands, **jit_options):
+    """Each operand is a (shape, dtype) pair."""
+    sharding = jax.sharding.SingleDeviceSharding(_device())
+    specs = [jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for shape, dtype in operands]
+    return jax.jit(f, **jit_options).lower(*specs).compile()

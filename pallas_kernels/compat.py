@@ -33,7 +33,11 @@ def call_kernel(
     """Runs kernel(*inputs, *updated, *outputs, *scratch), and returns the middle two."""
     refs = [jax.new_ref(x) for x in updated]
     call = plgpu.kernel(
-        kernel, out_type=tuple(outputs), scratch_types=scratch, compiler_params=compiler_params, **mesh
+        kernel,
+        out_type=tuple(outputs),
+        scratch_types=scratch,
+        compiler_params=compiler_params,
+        **mesh,
     )
     if _BEFORE_0_11:
         call = call.fun  # Its custom_vmap wrapper can't take a ref there, and is never needed.

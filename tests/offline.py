@@ -35,7 +35,9 @@ gpu_device_info {
 def _device():
     if jax.default_backend() == "gpu":
         return jax.devices()[0]
-    return topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x1").devices[0]
+    return topologies.get_topology_desc(
+        platform="cuda", target_config=H100, topology="1x1x1"
+    ).devices[0]
 
 
 def compile_for_gpu(f, *operands, **jit_options):

@@ -25,7 +25,9 @@ def as_array(name: str, value: Any) -> jax.Array:
 
 def check_choice(name: str, value: Any, choices: Sequence[str | None]) -> None:
     if not isinstance(value, str | None) or value not in choices:
-        raise ValueError(f"{name}={value!r} is not supported; use one of {', '.join(map(repr, choices))}.")
+        raise ValueError(
+            f"{name}={value!r} is not supported; use one of {', '.join(map(repr, choices))}."
+        )
 
 
 def as_axes(name: str, value: Any, ndim: int) -> tuple[int, ...]:

@@ -44,7 +44,9 @@ def choose(
         if setting.platform != "cuda":
             unsupported = f"the kernel needs an NVIDIA GPU, and this runs on {setting.platform}"
         elif device and not device.supported:
-            unsupported = f"the kernel does not support {device.name} ({device.architecture}) on this JAX"
+            unsupported = (
+                f"the kernel does not support {device.name} ({device.architecture}) on this JAX"
+            )
 
     if unsupported and implementation == "auto":
         return unsupported

@@ -42,7 +42,9 @@ def _steps(jaxpr: Any, setting: Setting) -> Iterator[Step]:
             inner_setting = setting
             if equation.primitive.name == "shard_map":
                 mesh, manual = equation.params["mesh"], equation.params["manual_axes"]
-                inner_setting = dataclasses.replace(setting, partitioned=set(mesh.axis_names) != set(manual))
+                inner_setting = dataclasses.replace(
+                    setting, partitioned=set(mesh.axis_names) != set(manual)
+                )
             for inner in jaxprs_in_params(equation.params):
                 yield from _steps(inner, inner_setting)
             continue
@@ -58,7 +60,9 @@ def _steps(jaxpr: Any, setting: Setting) -> Iterator[Step]:
             yield Step(operation.name, operands, plan.kernel, str(plan), reason)
 
 
-def explain(f: Callable[..., Any], *args: Any, device: str | None = None, **kwargs: Any) -> Explanation:
+def explain(
+    f: Callable[..., Any], *args: Any, device: str | None = None, **kwargs: Any
+) -> Explanation:
     """Describes each jaxgpuops operation in `f(*args, **kwargs)`, without running it.
 
     Args:
@@ -91,6 +95,8 @@ def explain(f: Callable[..., Any], *args: Any, device: str | None = None, **kwar
     gpu = team.present_device() if device is None else team.named_device(device)
     meshes = [variable.aval.sharding.mesh for variable in jaxpr.invars]
     setting = Setting(
-        "cuda" if gpu else jax.default_backend(), gpu, partitioned=any(mesh.size > 1 for mesh in meshes)
+        "cuda" if gpu else jax.default_backend(),
+        gpu,
+        partitioned=any(mesh.size > 1 for mesh in meshes),
     )
     return Explanation(_steps(jaxpr, setting))

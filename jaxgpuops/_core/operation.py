@@ -65,31 +65,55 @@ class Operation:
         mlir.register_lowering(primitive, functools.partial(self._lower, False))
         mlir.register_lowering(primitive, functools.partial(self._lower, True), platform="cuda")
 
-    def __call__(self, *operands: jax.Array, implementation: Implementation, **params: Any) -> list[jax.Array]:
+    def __call__(
+        self, *operands: jax.Array, implementation: Implementation, **params: Any
+    ) -> list[jax.Array]:
         primitive: Primitive = vars(self)["_primitive"]
-        return primitive.bind(*sharding.vary_alike(operands), implementation=implementation, **params)
+        return primitive.bind(
+            *sharding.vary_alike(operands), implementation=implementation, **params
+        )
 
     def decide(
-        self, setting: Setting, operands: Sequence[Any], implementation: Implementation, **params: Any
+        self,
+        setting: Setting,
+        operands: Sequence[Any],
+        implementation: Implementation,
+        **params: Any,
     ) -> tuple[Plan, team.Target] | str:
         """The kernel's plan and target, or the reason to use the reference."""
-        arrays = [*operands, *self.result_types(*operands, **params)]
-        unsupported = self.unsupported(*operands, **params)
-        choice = choose(self.name, implementation, setting, arrays, unsupported)
+        choice = self._choose(setting, operands, implementation, params)
         if isinstance(choice, str):
             return choice
         return self.plan(choice.device, *operands, **params), choice
+
+    def _choose(
+        self,
+        setting: Setting,
+        operands: Sequence[Any],
+        implementation: Implementation,
+        params: dict[str, Any],
+    ) -> team.Target | str:
+        arrays = [*operands, *self.result_types(*operands, **params)]
+        return choose(
+            self.name, implementation, setting, arrays, self.unsupported(*operands, **params)
+        )
 
     def _run_eagerly(self, *operands: jax.Array, **params: Any) -> list[jax.Array]:
         with jax.disable_jit(False):  # Or this would call itself for ever.
             return _jitted(self, **params)(*operands)
 
-    def _abstract_eval(self, *operands: Any, implementation: Implementation, **params: Any) -> list[Any]:
+    def _abstract_eval(
+        self, *operands: Any, implementation: Implementation, **params: Any
+    ) -> list[Any]:
+        # A problem that has no kernel on any device is refused now, while the caller traces.
+        self._choose(Setting("cuda", None), operands, implementation, params)
         axes = self.batch_axes(*operands, **params)
         results = self.result_types(*operands, **params)
         return [sharding.result_aval(result, operands, axes) for result in results]
 
-    def _batch(self, axis: Any, operands: Sequence[jax.Array], dims: Sequence[int | None], **params: Any) -> tuple[list[jax.Array], list[int | None]]:
+    def _batch(
+        self, axis: Any, operands: Sequence[jax.Array], dims: Sequence[int | None], /, **params: Any
+    ) -> tuple[list[jax.Array], list[int | None]]:
         mapped = any(dim is not None for dim in dims)
         if mapped:
             operands = [
@@ -101,7 +125,9 @@ class Operation:
         results = self(*operands, **params)
         return results, [0 if mapped else None] * len(results)
 
-    def _differentiate(self, primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> tuple[Sequence[jax.Array], list[Any]]:
+    def _differentiate(
+        self, primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any
+    ) -> tuple[Sequence[jax.Array], list[Any]]:
         tangents = [None if type(t) is ad.Zero or t.dtype == jax.float0 else t for t in tangents]
         if all(tangent is None for tangent in tangents):
             results: Sequence[jax.Array] = self(*primals, **params)
@@ -122,7 +148,14 @@ class Operation:
             for result, operand in zip(results, operands, strict=True)
         ]
 
-    def _lower(self, for_cuda: bool, ctx: Any, *operands: Any, implementation: Implementation, **params: Any) -> Any:
+    def _lower(
+        self,
+        for_cuda: bool,
+        ctx: Any,
+        *operands: Any,
+        implementation: Implementation,
+        **params: Any,
+    ) -> Any:
         module = ctx.module_context
         platform = "cuda" if for_cuda else next(p for p in module.platforms if p != "cuda")
         setting = Setting(
@@ -132,7 +165,11 @@ class Operation:
             partitioned=sharding.is_partitioned(module.axis_context),
         )
         decision = self.decide(setting, ctx.avals_in, implementation, **params)
-        compute = self.reference if isinstance(decision, str) else functools.partial(self.kernel, *decision)
+        compute = (
+            self.reference
+            if isinstance(decision, str)
+            else functools.partial(self.kernel, *decision)
+        )
         with team.kernel_settings():
             return sharding.lower_unsharded(functools.partial(compute, **params), ctx, operands)
 

@@ -22,7 +22,9 @@ def vary_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:
     ]
 
 
-def result_aval(result: jax.ShapeDtypeStruct, operands: Sequence[Any], batch_axes: Sequence[int]) -> Any:
+def result_aval(
+    result: jax.ShapeDtypeStruct, operands: Sequence[Any], batch_axes: Sequence[int]
+) -> Any:
     """The result's type: sharded as the operands are on batch axes, and replicated on the rest."""
     spec: list[Any] = [None] * result.ndim
     for operand in operands:
@@ -32,7 +34,9 @@ def result_aval(result: jax.ShapeDtypeStruct, operands: Sequence[Any], batch_axe
     mesh = max((operand.sharding.mesh for operand in operands), key=lambda mesh: not mesh.empty)
     sharding = NamedSharding(mesh, PartitionSpec(*spec))
     # `update` keeps the varying axes, which a new ShapedArray would drop.
-    return operands[0].update(shape=result.shape, dtype=result.dtype, sharding=sharding, weak_type=False)
+    return operands[0].update(
+        shape=result.shape, dtype=result.dtype, sharding=sharding, weak_type=False
+    )
 
 
 def shard_like(x: jax.Array, aval: Any) -> jax.Array:

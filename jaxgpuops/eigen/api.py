@@ -47,17 +47,23 @@ def eigvalsh(
     return _decompose(a, UPLO, symmetrize_input, False, implementation)[0]
 
 
-def _decompose(a: Any, uplo: str | None, symmetrize: bool, vectors: bool, implementation: Implementation) -> list[jax.Array]:
+def _decompose(
+    a: Any, uplo: str | None, symmetrize: bool, vectors: bool, implementation: Implementation
+) -> list[jax.Array]:
     check_choice("UPLO", uplo, ["L", "U", None])
     check_implementation(implementation)
     if not isinstance(symmetrize, int | np.bool_):
-        raise TypeError(f"symmetrize_input={symmetrize!r} must be True or False, and static under jit.")
+        raise TypeError(
+            f"symmetrize_input={symmetrize!r} must be True or False, and static under jit."
+        )
     a = as_array("a", a)
     if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
         raise ValueError(f"a has shape {a.shape}; pass square matrices, of shape (..., n, n).")
     if not jnp.issubdtype(a.dtype, np.inexact):
         a = a.astype(np.float64 if a.dtype.itemsize == 8 else np.float32)
     if a.dtype.itemsize < 4:
-        raise TypeError(f"a has dtype {a.dtype}, which is too coarse to decompose; convert it to float32.")
+        raise TypeError(
+            f"a has dtype {a.dtype}, which is too coarse to decompose; convert it to float32."
+        )
     triangle = None if symmetrize else uplo or "L"
     return eigendecomposition(a, triangle=triangle, vectors=vectors, implementation=implementation)

@@ -9,7 +9,9 @@ from jax import lax
 
 from jaxgpuops.eigen.reference import hermitian, is_pivot
 
-FUSED_ORDER = 8  # Up to here a product is elementwise work that fuses; cuBLAS is slow on tiny matrices.
+FUSED_ORDER = (
+    8  # Up to here a product is elementwise work that fuses; cuBLAS is slow on tiny matrices.
+)
 
 
 def _product(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -42,7 +44,9 @@ def _mixing(w: jax.Array, a_in_basis: jax.Array, da_in_basis: jax.Array) -> jax.
 
 
 @functools.partial(jax.jit, static_argnames=("triangle", "vectors"))
-def tangents(a: jax.Array, da: jax.Array, w: jax.Array, v: jax.Array, *, triangle: str | None, vectors: bool) -> list[jax.Array]:
+def tangents(
+    a: jax.Array, da: jax.Array, w: jax.Array, v: jax.Array, *, triangle: str | None, vectors: bool
+) -> list[jax.Array]:
     """Of the values, and then of the vectors if asked."""
     moved = _product(hermitian(da, triangle), v)
     dw = (v.conj() * moved).sum(-2).real

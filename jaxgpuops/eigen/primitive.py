@@ -24,7 +24,9 @@ def _plan(device: team.Device, a: Any, *, triangle: str | None, vectors: bool) -
     return Plan(math.prod(a.shape[:-2]), a.shape[-1], np.dtype(a.dtype), vectors)
 
 
-def _kernel(plan: Plan, target: team.Target, a: jax.Array, *, triangle: str | None, vectors: bool) -> list[jax.Array]:
+def _kernel(
+    plan: Plan, target: team.Target, a: jax.Array, *, triangle: str | None, vectors: bool
+) -> list[jax.Array]:
     return lane_jacobi.eigh(plan, target, a, triangle)
 
 
@@ -38,7 +40,9 @@ def _jvp(
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     (a,), (da,) = primals, tangents
     w, v = eigendecomposition(a, triangle=triangle, vectors=True, implementation=implementation)
-    return [w, v] if vectors else [w], derivative.tangents(a, da, w, v, triangle=triangle, vectors=vectors)
+    return [w, v] if vectors else [w], derivative.tangents(
+        a, da, w, v, triangle=triangle, vectors=vectors
+    )
 
 
 eigendecomposition = Operation(

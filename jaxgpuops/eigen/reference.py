@@ -17,7 +17,9 @@ def hermitian(a: jax.Array, triangle: str | None) -> jax.Array:
         return a / 2 + adjoint / 2
     lower, upper = (a, adjoint) if triangle == "L" else (adjoint, a)
     diagonal = a.real.astype(a.dtype)
-    return jnp.where(_lower_triangle(a, strict=True), lower, jnp.where(_lower_triangle(a), diagonal, upper))
+    return jnp.where(
+        _lower_triangle(a, strict=True), lower, jnp.where(_lower_triangle(a), diagonal, upper)
+    )
 
 
 def is_pivot(v: jax.Array) -> jax.Array:

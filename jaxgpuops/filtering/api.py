@@ -92,7 +92,9 @@ def _result_type(x: jax.Array, kernel: jax.Array, preferred: DTypeLike | None) -
     try:
         dtype = jax.dtypes.canonicalize_dtype(np.dtype(preferred))
     except TypeError:
-        raise TypeError(f"preferred_element_type={preferred!r} is not a dtype; pass one such as float32.") from None
+        raise TypeError(
+            f"preferred_element_type={preferred!r} is not a dtype; pass one such as float32."
+        ) from None
     if _kind("preferred_element_type", dtype) < kind:
         raise TypeError(
             f"preferred_element_type={dtype} can't hold products of {x.dtype} and {kernel.dtype}; "
@@ -109,7 +111,9 @@ def _filtered_axes(x: jax.Array, kernel: jax.Array, axes: Any) -> tuple[int, ...
         )
     checked = as_axes("axes", range(-kernel.ndim, 0) if axes is None else axes, x.ndim)
     if len(checked) != kernel.ndim:
-        raise ValueError(f"axes={axes!r} does not match kernel of shape {kernel.shape}; name one axis of x for each of its axes.")
+        raise ValueError(
+            f"axes={axes!r} does not match kernel of shape {kernel.shape}; name one axis of x for each of its axes."
+        )
     return checked
 
 
@@ -161,7 +165,9 @@ def _filter(
         x = lax.pad(x.astype(wide), fill.astype(wide), margins)
         windows = [w and Window(0, 0, "constant") for w in windows]
         fill = np.zeros((), dtype)
-    return _correlate(x, kernel, flip, axes, tuple(windows), encode_fill(fill), dtype, implementation)
+    return _correlate(
+        x, kernel, flip, axes, tuple(windows), encode_fill(fill), dtype, implementation
+    )
 
 
 @functools.partial(jax.jit, static_argnums=range(2, 8), inline=True)
@@ -178,4 +184,6 @@ def _correlate(
     kernel = jnp.flip(kernel) if flip else jnp.conj(kernel)
     batch_axes = [axis for axis, window in enumerate(windows) if window is None]
     kernel = jnp.expand_dims(kernel.transpose(np.argsort(axes).tolist()), batch_axes)
-    return correlation(x, kernel, windows=windows, fill=fill, dtype=dtype, implementation=implementation)[0]
+    return correlation(
+        x, kernel, windows=windows, fill=fill, dtype=dtype, implementation=implementation
+    )[0]

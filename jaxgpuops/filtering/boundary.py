@@ -37,7 +37,10 @@ def _margins(x: jax.Array, axis: int, window: Window) -> list[jax.Array]:
     end = start + low + x.shape[axis] + high
     copies = [-(-end // period.shape[axis]) if a == axis else 1 for a in range(x.ndim)]
     endless = jnp.tile(period, copies)
-    return [lax.slice_in_dim(endless, a, b, axis=axis) for a, b in ((start, start + low), (end - high, end))]
+    return [
+        lax.slice_in_dim(endless, a, b, axis=axis)
+        for a, b in ((start, start + low), (end - high, end))
+    ]
 
 
 def extend(x: jax.Array, windows: Sequence[Window | None], fill: np.ndarray) -> jax.Array:

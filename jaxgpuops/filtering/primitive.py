@@ -43,7 +43,9 @@ def _for_every_axis(windows: Windows, x: Any) -> Windows:
     return (None,) * (x.ndim - len(windows)) + windows
 
 
-def _result_types(x: Any, kernel: Any, *, windows: Windows, fill: str, dtype: np.dtype) -> list[jax.ShapeDtypeStruct]:
+def _result_types(
+    x: Any, kernel: Any, *, windows: Windows, fill: str, dtype: np.dtype
+) -> list[jax.ShapeDtypeStruct]:
     shape = tuple(map(output_size, x.shape, kernel.shape, _for_every_axis(windows, x)))
     return [jax.ShapeDtypeStruct(shape, dtype)]
 
@@ -52,22 +54,30 @@ def _batch_axes(x: Any, kernel: Any, *, windows: Windows, **_: Any) -> list[int]
     return [axis for axis, window in enumerate(_for_every_axis(windows, x)) if window is None]
 
 
-def _reference(x: jax.Array, kernel: jax.Array, *, windows: Windows, fill: str, dtype: np.dtype) -> list[jax.Array]:
+def _reference(
+    x: jax.Array, kernel: jax.Array, *, windows: Windows, fill: str, dtype: np.dtype
+) -> list[jax.Array]:
     value = _decode_fill(fill, sum_type(x.dtype, kernel.dtype, dtype))
     return [reference.correlate(x, kernel, _for_every_axis(windows, x), value).astype(dtype)]
 
 
-def _plan(device: team.Device, x: Any, kernel: Any, *, windows: Windows, fill: str, dtype: np.dtype) -> Plan:
+def _plan(
+    device: team.Device, x: Any, kernel: Any, *, windows: Windows, fill: str, dtype: np.dtype
+) -> Plan:
     return plan(describe(x, kernel, _for_every_axis(windows, x), dtype), device)
 
 
-def _kernel(plan: Plan, target: team.Target, x: jax.Array, kernel: jax.Array, **params: Any) -> list[jax.Array]:
+def _kernel(
+    plan: Plan, target: team.Target, x: jax.Array, kernel: jax.Array, **params: Any
+) -> list[jax.Array]:
     fill = _decode_fill(params["fill"], plan.tiling.problem.sum_type)
     result = _KERNELS[plan.kernel](plan.tiling, target, x, kernel, fill)
     return [result.reshape(_result_types(x, kernel, **params)[0].shape)]
 
 
-def _jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Array | None], *, fill: str, **params: Any) -> tuple[list[jax.Array], list[jax.Array]]:
+def _jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array | None], *, fill: str, **params: Any
+) -> tuple[list[jax.Array], list[jax.Array]]:
     (x, kernel), (dx, dkernel) = primals, tangents
     terms = []
     if dx is not None:
@@ -83,7 +93,9 @@ def _summing(windows: Sequence[Window | None], operand: Any, cotangent: jax.Arra
     return tuple(Window(0, 0) if w is None and size != outputs else w for w, size, outputs in sizes)
 
 
-def _data_cotangent(cotangent: jax.Array, x: Any, kernel: jax.Array, windows: Windows, **params: Any) -> jax.Array:
+def _data_cotangent(
+    cotangent: jax.Array, x: Any, kernel: jax.Array, windows: Windows, **params: Any
+) -> jax.Array:
     """The convolution of cotangent and filter, with its margins folded back onto the data."""
     sliding = [axis for axis, window in enumerate(windows) if window]
     # Convolution commutes, so the smaller operand can be the one that slides.
@@ -92,9 +104,15 @@ def _data_cotangent(cotangent: jax.Array, x: Any, kernel: jax.Array, windows: Wi
     data, filter = (kernel, cotangent) if swap else (cotangent, kernel)
     # A constant margin has no cotangent, so it is left out rather than computed and dropped.
     kept = [Window(0, 0) if w and w.repeats_data else w for w in windows]
-    full = [w and Window(n - 1 - w.low, n - 1 - w.high) for w, n in zip(kept, filter.shape, strict=True)]
+    full = [
+        w and Window(n - 1 - w.low, n - 1 - w.high) for w, n in zip(kept, filter.shape, strict=True)
+    ]
     (extended,) = correlation(
-        data, lax.rev(filter, sliding), windows=_summing(full, x, cotangent), fill=_ZERO_FILL, **params
+        data,
+        lax.rev(filter, sliding),
+        windows=_summing(full, x, cotangent),
+        fill=_ZERO_FILL,
+        **params,
     )
     return boundary.fold(extended, windows)
 
@@ -122,7 +140,9 @@ def _transpose(
     if in_data:
         result = _data_cotangent(cotangent, operand, kernel, windows, **params)
     else:
-        (result,) = correlation(x, cotangent, windows=_summing(windows, operand, cotangent), fill=fill, **params)
+        (result,) = correlation(
+            x, cotangent, windows=_summing(windows, operand, cotangent), fill=fill, **params
+        )
     result = (result.real if as_complex else result).astype(operand.dtype)
     return [result, None] if in_data else [None, result]
 

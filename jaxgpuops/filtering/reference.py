@@ -17,7 +17,9 @@ from pallas_kernels.filtering.problem import Window, output_size
 UNROLLED_TAPS = 64  # Slices that XLA fuses into one pass. More are slow to compile.
 
 
-def correlate(x: jax.Array, kernel: jax.Array, windows: Sequence[Window | None], fill: np.ndarray) -> jax.Array:
+def correlate(
+    x: jax.Array, kernel: jax.Array, windows: Sequence[Window | None], fill: np.ndarray
+) -> jax.Array:
     """Sums in `fill`'s type, and returns that type."""
     shape = tuple(map(output_size, x.shape, kernel.shape, windows))
     if 0 in (*shape, *kernel.shape):
@@ -26,7 +28,9 @@ def correlate(x: jax.Array, kernel: jax.Array, windows: Sequence[Window | None],
     sliding = [axis for axis, window in enumerate(windows) if window]
     taps, outputs = (tuple(s[axis] for axis in sliding) for s in (kernel.shape, shape))
 
-    def cut(array: jax.Array, flat_start: jax.Array, starts: Sequence[int], sizes: Sequence[int]) -> jax.Array:
+    def cut(
+        array: jax.Array, flat_start: jax.Array, starts: Sequence[int], sizes: Sequence[int]
+    ) -> jax.Array:
         """The box of `sizes` on the sliding axes, at a flat index into the shape `starts`."""
         corner, box = [jnp.zeros_like(flat_start)] * array.ndim, list(array.shape)
         for axis, count, size in reversed(list(zip(sliding, starts, sizes, strict=True))):
@@ -35,9 +39,14 @@ def correlate(x: jax.Array, kernel: jax.Array, windows: Sequence[Window | None],
         return lax.dynamic_slice(array, corner, box, allow_negative_indices=False)
 
     tap_count, output_count = math.prod(taps), math.prod(outputs)
-    if isinstance(output_count, int) and (not isinstance(tap_count, int) or tap_count > max(output_count, UNROLLED_TAPS)):
+    if isinstance(output_count, int) and (
+        not isinstance(tap_count, int) or tap_count > max(output_count, UNROLLED_TAPS)
+    ):
         # Few outputs, as in a filter's gradient: each is one long sum.
-        sums = lax.map(lambda o: (cut(x, o, outputs, taps) * kernel).sum(sliding, dtype=x.dtype), jnp.arange(output_count))
+        sums = lax.map(
+            lambda o: (cut(x, o, outputs, taps) * kernel).sum(sliding, dtype=x.dtype),
+            jnp.arange(output_count),
+        )
         return jnp.moveaxis(sums.reshape(outputs + sums.shape[1:]), range(len(sliding)), sliding)
 
     def add_tap(tap: jax.Array, total: jax.Array) -> jax.Array:

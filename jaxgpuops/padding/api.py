@@ -62,7 +62,11 @@ def _as_lengths(value: Any, x: jax.Array, axis: int) -> jax.Array:
         )
     widest = jax.dtypes.canonicalize_dtype(np.int64)
     if isinstance(value, np.ndarray | np.integer) and value.dtype != lengths.dtype:
-        return jnp.asarray(np.clip(value, 0, np.iinfo(widest).max), widest)  # 64 bits, with x64 off.
+        return jnp.asarray(
+            np.clip(value, 0, np.iinfo(widest).max), widest
+        )  # 64 bits, with x64 off.
     if lengths.dtype in (np.uint32, np.uint64):
-        return jnp.minimum(lengths, min(np.iinfo(widest).max, np.iinfo(lengths.dtype).max)).astype(widest)
+        return jnp.minimum(lengths, min(np.iinfo(widest).max, np.iinfo(lengths.dtype).max)).astype(
+            widest
+        )
     return lengths if lengths.dtype == np.int64 else lengths.astype(np.int32)

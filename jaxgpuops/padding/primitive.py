@@ -22,14 +22,18 @@ def _kernel(plan: Plan, target: team.Target, *operands: jax.Array, axis: int) ->
     return [ragged.mask(plan, target, *operands)]
 
 
-def _jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Array | None], **params: Any) -> tuple[list[jax.Array], list[jax.Array]]:
+def _jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array | None], **params: Any
+) -> tuple[list[jax.Array], list[jax.Array]]:
     (x, lengths, fill), (dx, _, dfill) = primals, tangents
     dx = jnp.zeros_like(x) if dx is None else dx
     dfill = jnp.zeros_like(fill) if dfill is None else dfill
     return masking(*primals, **params), masking(dx, lengths, dfill, **params)
 
 
-def _transpose(cotangents: Sequence[jax.Array], x: Any, lengths: jax.Array, fill: Any, **params: Any) -> list[jax.Array | None]:
+def _transpose(
+    cotangents: Sequence[jax.Array], x: Any, lengths: jax.Array, fill: Any, **params: Any
+) -> list[jax.Array | None]:
     (cotangent,) = cotangents
     dx = dfill = None
     if ad.is_undefined_primal(x):

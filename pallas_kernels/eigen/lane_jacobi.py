@@ -34,7 +34,9 @@ def _key(i: int, j: int) -> tuple[int, int]:
     return min(i, j), max(i, j)
 
 
-def _read_scaled(member: Member, plan: Plan, a: Buffer, index: Value, live: Value, triangle: str | None) -> tuple[Symmetric, Value]:
+def _read_scaled(
+    member: Member, plan: Plan, a: Buffer, index: Value, live: Value, triangle: str | None
+) -> tuple[Symmetric, Value]:
     """The matrix over a power of two that brings it near 1, and that power: NaN if not finite."""
     n, info = plan.order, np.finfo(plan.dtype)
     width = team.access_width(n * n, plan.dtype.itemsize)
@@ -47,7 +49,9 @@ def _read_scaled(member: Member, plan: Plan, a: Buffer, index: Value, live: Valu
     # Exponent fields order as the magnitudes do, with NaN and infinity on top.
     bits = np.dtype(f"int{info.bits}")
     unit, infinity = 1 << info.nmant, np.array(np.inf, plan.dtype).view(bits).item()
-    fields = [lax.bitcast_convert_type(entries[k], bits) & infinity for ks in sources.values() for k in ks]
+    fields = [
+        lax.bitcast_convert_type(entries[k], bits) & infinity for ks in sources.values() for k in ks
+    ]
     largest = functools.reduce(jnp.maximum, fields)
     # Keeps both the power and its reciprocal normal.
     power = jnp.minimum(jnp.maximum(largest, unit), infinity - 2 * unit)
@@ -109,10 +113,16 @@ def _off_diagonal_square(matrix: Symmetric) -> Value:
     return sum(x * x for (i, j), x in matrix.items() if i != j)
 
 
-def _diagonalise(member: Member, plan: Plan, matrix: Symmetric) -> tuple[list[Value], list[Value], Value]:
+def _diagonalise(
+    member: Member, plan: Plan, matrix: Symmetric
+) -> tuple[list[Value], list[Value], Value]:
     """Unsorted values, their vectors, and whether they converged."""
     n = plan.order
-    columns = [member.stack(list(map(jnp.asarray, row))) for row in np.eye(n, dtype=plan.dtype)] if plan.vectors else []
+    columns = (
+        [member.stack(list(map(jnp.asarray, row))) for row in np.eye(n, dtype=plan.dtype)]
+        if plan.vectors
+        else []
+    )
     negligible = sum(x * x for x in matrix.values()) * (np.finfo(plan.dtype).eps / 2) ** 2
 
     def unfinished(state: State) -> Value:
@@ -142,10 +152,14 @@ def _normalised(member: Member, column: Value, good: Value) -> Value:
     return column * jnp.where(good, jnp.where(largest < 0, -factor, factor), np.nan)
 
 
-def _write_vectors(member: Member, plan: Plan, v: Buffer, first: Value, columns: list[Value], ranks: list[Value]) -> None:
+def _write_vectors(
+    member: Member, plan: Plan, v: Buffer, first: Value, columns: list[Value], ranks: list[Value]
+) -> None:
     n, matrices = plan.order, member.scratch["matrices"]
     for column, rank in zip(columns, ranks, strict=True):
-        member.store(matrices, member.team_rank * plan.pitch + rank, column, offsets=range(0, n * n, n))
+        member.store(
+            matrices, member.team_rank * plan.pitch + rank, column, offsets=range(0, n * n, n)
+        )
     member.barrier()
     places = member.team_rank + member.team_size * member.arange(n * n, np.dtype(np.int32))
     padding = team.divide(places, n * n)[0] * (plan.pitch - n * n)
@@ -175,4 +189,6 @@ def eigh(plan: Plan, target: team.Target, a: jax.Array, triangle: str | None) ->
     outputs = {"w": jax.ShapeDtypeStruct(a.shape[:-1], a.dtype)}
     if plan.vectors:
         outputs["v"] = jax.ShapeDtypeStruct(a.shape, a.dtype)
-    return team.launch(body, plan.policy, target, name="eigh_lane_jacobi", inputs={"a": a}, outputs=outputs)
+    return team.launch(
+        body, plan.policy, target, name="eigh_lane_jacobi", inputs={"a": a}, outputs=outputs
+    )

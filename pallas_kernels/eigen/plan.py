@@ -40,5 +40,7 @@ def unsupported(order: int, dtype: np.dtype) -> str | None:
     if team.is_complex(dtype):
         return f"a has dtype {dtype}, and the kernel takes real matrices"
     if order > MAX_ORDER:
-        return f"a is {order} x {order}, and the kernel takes matrices up to {MAX_ORDER} x {MAX_ORDER}"
+        return (
+            f"a is {order} x {order}, and the kernel takes matrices up to {MAX_ORDER} x {MAX_ORDER}"
+        )
     return None

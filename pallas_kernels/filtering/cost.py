@@ -9,8 +9,9 @@ from pallas_kernels.filtering.tiling import Shape, Tiling, sweep_of
 
 SCHEDULERS = 4  # Each issues one warp's instruction in a cycle.
 BANKS = 32
-SECTOR_BYTES = 32
-CACHE_BYTES_PER_CYCLE = 28  # From L2 to one core.
+LINE_BYTES = 128
+TORN_ROW_BYTES = 64
+CACHE_BYTES_PER_CYCLE = 32  # From L2 to one core.
 MEMORY_BYTES_PER_CYCLE = 17  # From device memory, for each core.
 STAGING_LATENCY = 2000  # A piece's trip from device memory, with its barriers.
 SUM_KERNEL_CYCLES = 4000  # The launch that adds the splits' partial sums.
@@ -29,7 +30,10 @@ def step_instructions(problem: Problem, run: int, chunk: int) -> int:
 
 def registers(tiling: Tiling) -> int:
     """The sums, most of a chunk's operands, and indices."""
-    return 32 + tiling.problem.sum_type.itemsize // 4 * (2 * tiling.run + tiling.chunk // 2)
+    operands = (
+        tiling.run + 2 * tiling.chunk if tiling.fences_taps else tiling.run // 4 + tiling.chunk // 2
+    )
+    return 24 + tiling.problem.sum_type.itemsize // 4 * (tiling.run + operands)
 
 
 def bank_conflicts(tiling: Tiling) -> tuple[float, float]:
@@ -44,7 +48,9 @@ def bank_conflicts(tiling: Tiling) -> tuple[float, float]:
 
     def passes(indices: tuple[int, ...]) -> float:
         groups = [set(indices[i : i + lanes]) for i in range(0, len(indices), lanes)]
-        busiest = [max(collections.Counter(i % (BANKS // words) for i in g).values()) for g in groups]
+        busiest = [
+            max(collections.Counter(i % (BANKS // words) for i in g).values()) for g in groups
+        ]
         return sum(busiest) / len(busiest)
 
     in_footprint, in_piece = zip(*indices, strict=True)
@@ -64,9 +70,31 @@ def _taps_visited(tiling: Tiling) -> list[float]:
     return visited
 
 
+def _steps_and_pieces(tiling: Tiling, visited: list[float]) -> tuple[float, float]:
+    """The chunks that a thread applies, and the pieces that are staged, for the average tile."""
+    steps = pieces = 1.0
+    for axis, taps, threads, length, piece in zip(
+        tiling.problem.axes,
+        visited,
+        tiling.tap_threads,
+        tiling.chunk_shape,
+        tiling.piece,
+        strict=True,
+    ):
+        axis_steps: float = team.ceil_div(axis.taps, threads * length)
+        if threads > 1 and axis.taps % length:  # All wait while one takes the short last chunk.
+            axis_steps = team.ceil_div(axis.taps // length, threads) + 1
+        axis_pieces: float = team.ceil_div(axis.taps, piece)
+        if taps < axis.taps:  # Tiles differ, so on average half a unit is wasted.
+            axis_steps = min(axis_steps, (taps / length + (threads - 1) / 2) / threads)
+            axis_pieces = min(axis_pieces, (taps + (piece - length) / 2) / piece)
+        steps, pieces = steps * axis_steps, pieces * axis_pieces
+    return steps, pieces
+
+
 def _bytes_moved(box: Shape, shape: Shape, itemsize: int) -> float:
-    """Rows are read in whole sectors, unless they are whole and so follow each other."""
-    ragged_ends = SECTOR_BYTES if box[-1] < shape[-1] else 0
+    """Rows are read in whole cache lines, unless they are whole and so follow each other."""
+    ragged_ends = LINE_BYTES if box[-1] < shape[-1] else 0
     return math.prod(box[:-1]) * (box[-1] * itemsize + ragged_ends)
 
 
@@ -75,43 +103,49 @@ def cycles(tiling: Tiling, device: team.Device, conflicts: tuple[float, float] =
     warps = tiling.team_size / team.WARP_SIZE
     words = problem.sum_type.itemsize // 4
 
-    steps = pieces = 1.0
-    for taps, threads, length, piece in zip(
-        _taps_visited(tiling), tiling.tap_threads, tiling.chunk_shape, tiling.piece, strict=True
-    ):
-        steps *= math.ceil(taps / (threads * length))
-        pieces *= math.ceil(taps / piece)
+    visited = _taps_visited(tiling)
+    steps, pieces = _steps_and_pieces(tiling, visited)
     # The slowest team has a whole number of pieces.
     own_pieces = math.ceil(pieces / tiling.splits)
     steps *= own_pieces / pieces
 
     window = run + chunk - 1
     staging = sum(
-        sweep_of(box, tiling.team_size).instructions for box in (tiling.footprint, tiling.filter_box)
+        sweep_of(box, tiling.team_size).instructions
+        for box in (tiling.footprint, tiling.filter_box)
     )
-    writing = 3 * run
+    writing = 2 * run
     if not tiling.stores_directly:
-        writing += sweep_of(tiling.tile, tiling.team_size).instructions * math.prod(tiling.tap_threads) // 2
+        writing += sweep_of(tiling.tile, tiling.team_size).instructions * (
+            1 + math.prod(tiling.tap_threads) // 2
+        )
     per_step = step_instructions(problem, run, chunk)
     issue = warps * (steps * per_step + own_pieces * (staging + 30) + writing + 40) / SCHEDULERS
 
     staged = math.prod(tiling.footprint) + math.prod(tiling.filter_box)
-    loads = warps * steps * (window * conflicts[0] + chunk * conflicts[1])
-    shared = words * (loads + 2 * own_pieces * staged / team.WARP_SIZE)
+    loads = warps * steps * (window * conflicts[0] + chunk / tiling.weights_per_load * conflicts[1])
+    exchanged = 0 if tiling.stores_directly else 2 * warps * run
+    shared = words * (loads + exchanged + 3 * own_pieces * staged / team.WARP_SIZE)
 
     read = _bytes_moved(tiling.footprint, problem.data_shape, problem.data_type.itemsize)
     read += _bytes_moved(tiling.filter_box, problem.filter_shape, problem.filter_type.itemsize)
     written = _bytes_moved(tiling.tile, problem.result_shape, problem.result_type.itemsize)
     cache = (own_pieces * read + written) / CACHE_BYTES_PER_CYCLE
-    memory = problem.total_bytes / policy.league_size / MEMORY_BYTES_PER_CYCLE
+    # A row that ends inside a sector makes the memory read that sector before writing it.
+    torn_rows = math.prod(tiling.tile[:-1]) * (tiling.tiles[-1] > 1)
+    moved = problem.total_bytes / policy.league_size + torn_rows * TORN_ROW_BYTES
+    memory = moved / MEMORY_BYTES_PER_CYCLE
 
     # The units work side by side, but never perfectly; a norm is a maximum with soft corners.
     busy = sum(unit**4 for unit in (issue, shared, cache, memory)) ** 0.25
     teams_per_core = team.ceil_div(policy.league_size, device.cores)
     resident = min(teams_per_core, max(1, policy.resident_teams(device, registers(tiling))))
     # Other teams fill the waits for staging, and other warps the waits within a step.
-    stalls = own_pieces * STAGING_LATENCY / resident + busy * 1.5 / (resident * warps)
-    total = teams_per_core * (busy + stalls)
+    stalls = (own_pieces * STAGING_LATENCY + cache + busy * 0.6 / warps) / resident
+    # A core is partly idle while its last teams finish, the more so when their work differs.
+    longest_over_mean = math.prod(axis.taps for axis in problem.axes) / math.prod(visited)
+    ragged_end = 0.1 * (resident - 1) + 0.5 * resident * min(longest_over_mean - 1, 3)
+    total = teams_per_core * (busy + stalls) + ragged_end * busy
     if tiling.splits > 1:
         partial_bytes = tiling.splits * math.prod(problem.result_shape) * problem.sum_type.itemsize
         total += SUM_KERNEL_CYCLES + partial_bytes / device.cores / MEMORY_BYTES_PER_CYCLE

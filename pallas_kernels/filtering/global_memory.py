@@ -46,17 +46,23 @@ def correlate(
 
         def add_piece(index: Value, sums: Value) -> Value:
             first_tap, extent = [], []
-            for (first, end), size, place in zip(ranges, tiling.piece, team.unravel(index, pieces), strict=True):
+            for (first, end), size, place in zip(
+                ranges, tiling.piece, team.unravel(index, pieces), strict=True
+            ):
                 first_tap.append(first + place * size)
                 # Loops over a fixed extent are cheaper, and those of one turn disappear.
                 whole = isinstance(end, int) and end % size == 0
-                extent.append(size if whole else jnp.minimum(end - first_tap[-1], size).astype("int32"))
+                extent.append(
+                    size if whole else jnp.minimum(end - first_tap[-1], size).astype("int32")
+                )
             member.barrier()  # The previous piece must be finished with.
             stage_piece(member, tiling, data, filter, fill, origin, first_tap)
             return runs.add_piece(member, tiling, extent, sums)
 
         first_piece = jnp.asarray(split, tiling.index_type)
-        sums = member.loop(first_piece, math.prod(pieces), tiling.splits, add_piece, runs.zeros(member, tiling))
+        sums = member.loop(
+            first_piece, math.prod(pieces), tiling.splits, add_piece, runs.zeros(member, tiling)
+        )
         runs.write_tile(member, tiling, sums, out, split * math.prod(problem.result_shape), origin)
 
     dtype = problem.result_type if tiling.splits == 1 else problem.sum_type

@@ -47,30 +47,35 @@ def _lengths(total: int, longest: int, odd: bool) -> list[int]:
 
 
 def _register_tiles(problem: Problem) -> Iterator[tuple[int, int, int]]:
-    """Each (run axis, run, chunk) to try: the best pair for a long, a middling and a short run."""
+    """Each (run axis, run, chunk) to try: the best pair for each of a few lengths of run."""
     axes, product_cost = problem.axes, cost.product_cost(problem)
     longest_run = MAX_RUN if problem.sum_type.itemsize <= 8 else MAX_RUN // 2
 
     def reuse(a: int) -> tuple[int, ...]:
         return min(axes[a].outputs, axes[a].taps, MAX_RUN), min(axes[a].outputs, MAX_RUN), a
 
-    def best_pair(a: int, longest: int) -> tuple[int, int]:
+    def best_pair(a: int, runs: Sequence[int], odd: bool) -> tuple[int, int]:
         outputs, taps = axes[a].outputs, axes[a].taps
-        odd = a == len(axes) - 1  # Threads an odd distance apart in a row fall in different banks.
         pairs = [
             (run, chunk)
-            for run in _lengths(outputs, longest, odd)
-            for chunk in _lengths(taps, min(MAX_CHUNK, MAX_UNROLLED_PRODUCTS // (run * product_cost)), odd)
+            for run in runs
+            for chunk in _lengths(
+                taps, min(MAX_CHUNK, MAX_UNROLLED_PRODUCTS // (run * product_cost)), odd
+            )
         ]
 
-        def work(pair: tuple[int, int]) -> int:
+        def work(pair: tuple[int, int]) -> float:
             steps = team.ceil_div(outputs, pair[0]) * team.ceil_div(taps, pair[1])
-            return steps * cost.step_instructions(problem, *pair)
+            # A short last chunk is a second copy of the code, and stalls the other threads.
+            return steps * cost.step_instructions(problem, *pair) * (1.05 if taps % pair[1] else 1)
 
         return min(pairs, key=work)
 
     for a in heapq.nlargest(2, (a for a, axis in enumerate(axes) if not axis.paired), key=reuse):
-        pairs = {best_pair(a, longest_run // part + (part > 1)) for part in (1, 2, 4)}
+        odd = a == len(axes) - 1  # Threads an odd distance apart in a row fall in different banks.
+        limits = longest_run, longest_run // 2 + 1, longest_run // 4 + 1
+        long, middling, short = (_lengths(axes[a].outputs, limit, odd) for limit in limits)
+        pairs = {best_pair(a, runs, odd) for runs in (long[:1], long, middling, short)}
         yield from ((a, *pair) for pair in sorted(pairs))
 
 
@@ -92,13 +97,23 @@ def _spreads(threads: int, limits: Sequence[int], choices: int) -> Iterator[Shap
 def _layouts(problem: Problem) -> Iterator[Tiling]:
     """Each arrangement of threads to try, with the whole filter as its piece."""
     taps = tuple(axis.taps for axis in problem.axes)
-    for (run_axis, run, chunk), team_size in itertools.product(_register_tiles(problem), TEAM_SIZES):
+    for (run_axis, run, chunk), team_size in itertools.product(
+        _register_tiles(problem), TEAM_SIZES
+    ):
         runs, chunks = list(problem.result_shape), list(taps)
         runs[run_axis] = team.ceil_div(runs[run_axis], run)
         chunks[run_axis] = team.ceil_div(chunks[run_axis], chunk)
         for output_threads in _spreads(team_size, runs, choices=3):
-            (tap_threads,) = _spreads(team_size // math.prod(output_threads), chunks, choices=0)
-            yield Tiling(problem, team_size, run_axis, run, chunk, output_threads, tap_threads, taps)
+            spare = team_size // math.prod(output_threads)
+            # Spare threads divide the taps, from the last axis on, with or without the run's.
+            across = [1 if a == run_axis else count for a, count in enumerate(chunks)]
+            for tap_threads in {
+                *_spreads(spare, chunks, choices=0),
+                *_spreads(spare, across, choices=0),
+            }:
+                yield Tiling(
+                    problem, team_size, run_axis, run, chunk, output_threads, tap_threads, taps
+                )
 
 
 def _work_per_thread(tiling: Tiling) -> float:
@@ -117,7 +132,10 @@ def _in_pieces(layout: Tiling, budget: int) -> Tiling:
     """Grows the smallest piece, on the axis that stages least for each tap, while it fits."""
     taps = layout.piece
     units = [n * length for n, length in zip(layout.tap_threads, layout.chunk_shape, strict=True)]
-    halos = [0 if axis.shares_data else n - 1 for axis, n in zip(layout.problem.axes, layout.tile, strict=True)]
+    halos = [
+        0 if axis.shares_data else n - 1
+        for axis, n in zip(layout.problem.axes, layout.tile, strict=True)
+    ]
     filters = math.prod(layout.filter_box) // math.prod(taps)
 
     def staged(piece: Sequence[int]) -> int:
@@ -145,6 +163,13 @@ def _splits(tiling: Tiling, device: team.Device) -> Iterator[Tiling]:
     slots = device.cores * tiling.policy.resident_teams(device, cost.registers(tiling))
     for waves in (1, 3):
         splits = min(waves * slots // math.prod(tiling.tiles), math.prod(tiling.pieces), room - 1)
+        # With a common factor, some teams would get the odd piece at the end of every row.
+        while (
+            splits > 8
+            and math.gcd(splits, tiling.pieces[-1]) > 1
+            and splits < math.prod(tiling.pieces)
+        ):
+            splits -= 1
         if splits > 1:
             yield dataclasses.replace(tiling, splits=splits)
 

@@ -30,16 +30,21 @@ def add_piece(member: Member, tiling: Tiling, extent: Sequence[Value], sums: Val
     outputs, tap_place = _place(member, tiling)
     run, chunk, run_axis = tiling.run, tiling.chunk, tiling.run_axis
     data_step = team.strides_of(tiling.padded_footprint)[run_axis]
-    filter_step = team.strides_of(tiling.filter_box)[run_axis]
+    filter_step = tiling.piece_strides[run_axis]
+    width = tiling.weights_per_load
 
     def add_chunk(count: int, first_tap: list[Value], sums: Value) -> Value:
         data_index, filter_index = tiling.scratch_indices(outputs, first_tap)
         data_offsets = range(0, (run + count - 1) * data_step, data_step)
-        filter_offsets = range(0, count * filter_step, filter_step)
+        filter_offsets = range(0, team.round_up(count, width) * filter_step, filter_step)
         window = member.load(member.scratch["footprint"], data_index, offsets=data_offsets)
-        weights = member.load(member.scratch["piece"], filter_index, offsets=filter_offsets)
-        for shift, weight in enumerate(member.unstack(weights)):
+        weights = member.load(
+            member.scratch["piece"], filter_index, offsets=filter_offsets, width=width
+        )
+        for shift, weight in enumerate(member.unstack(weights)[:count]):
             sums = team.multiply_add(member.slice(window, shift, run), weight, sums)
+            if tiling.fences_taps:
+                member.schedule_fence(sums)
         return sums
 
     def add_chunks(count: int, first_tap: list[Value], sums: Value) -> Value:
@@ -76,7 +81,9 @@ def write_tile(
 
     def locate(place: Sequence[Value], axis: int, steps: Value) -> tuple[Value, Value]:
         """The index of a place in the tile, and which of its steps along `axis` are outputs."""
-        position = [o + jnp.asarray(p, tiling.index_type) for o, p in zip(origin, place, strict=True)]
+        position = [
+            o + jnp.asarray(p, tiling.index_type) for o, p in zip(origin, place, strict=True)
+        ]
         inside = steps < shape[axis] - position[axis]
         for coordinate, size in zip(position, shape, strict=True):
             inside &= coordinate < size

@@ -46,7 +46,9 @@ def _source_position(position: Value, axis: Axis) -> Value:
     if boundary == "wrap":
         if overhangs_far:
             return team.divide(position + team.round_up(axis.low, size), size)[1]
-        return position + jnp.where(position < 0, size, jnp.where(position < size, 0, -size)).astype(position.dtype)
+        return position + jnp.where(
+            position < 0, size, jnp.where(position < size, 0, -size)
+        ).astype(position.dtype)
     edge_repeats = int(boundary == "reflect")
     period = 2 * (size - 1 + edge_repeats)
     position = jnp.maximum(position, -edge_repeats - position)
@@ -62,13 +64,14 @@ def _stage(
     origin: Sequence[Value],
     box: Shape,
     target: Buffer,
-    target_shape: Shape,
+    target_strides: Shape,
     fill: Any,
     index_type: np.dtype,
 ) -> None:
     source_strides = team.strides_of([axis.size for axis in axes])
-    target_strides = team.strides_of(target_shape)
-    bytes_suffice = source.dtype == target.dtype and not any(np.asarray(fill, target.dtype).tobytes())
+    bytes_suffice = source.dtype == target.dtype and not any(
+        np.asarray(fill, target.dtype).tobytes()
+    )
 
     def locate(axis: Axis, start: Value, step: Value) -> tuple[Value, Value]:
         position = _source_position(start + jnp.asarray(step, index_type), axis)
@@ -80,15 +83,18 @@ def _stage(
         for axis, start, step, stride in zip(axes, origin, row, source_strides, strict=False):
             position, inside = locate(axis, start, step)
             source_row, present = source_row + position * stride, present & inside
-        target_row = team.flat_index(row, target_strides[:-1])
+        target_row, target_columns = (
+            team.flat_index(row, target_strides[:-1]),
+            columns * target_strides[-1],
+        )
         if bytes_suffice:
-            ends = (source, source_row, source_columns), (target, target_row, columns)
+            ends = (source, source_row, source_columns), (target, target_row, target_columns)
             member.start_copy(*ends, in_box, present)
         else:
             values = member.load(source, source_row, in_box & present, offsets=source_columns)
             values = team.convert(values, target.dtype)
             values = team.select(present, values, team.constant(fill, target.dtype))
-            member.store(target, target_row, values, in_box, offsets=columns)
+            member.store(target, target_row, values, in_box, offsets=target_columns)
 
     sweep(member, box, copy)
 
@@ -112,7 +118,7 @@ def stage_piece(
         origin=[0 if axis.shares_data else o + t - axis.low for axis, o, t in places],
         box=tiling.footprint,
         target=member.scratch["footprint"],
-        target_shape=tiling.padded_footprint,
+        target_strides=team.strides_of(tiling.padded_footprint),
         fill=fill,
         index_type=tiling.index_type,
     )
@@ -123,7 +129,7 @@ def stage_piece(
         origin=[o if axis.paired else t for axis, o, t in places],
         box=tiling.filter_box,
         target=member.scratch["piece"],
-        target_shape=tiling.filter_box,
+        target_strides=tiling.piece_strides,
         fill=0,
         index_type=tiling.index_type,
     )

@@ -69,6 +69,30 @@ class Tiling:
     def padded_footprint(self) -> Shape:
         return (*self.footprint[:-1], self.footprint[-1] + self.row_padding)
 
+    @functools.cached_property
+    def weights_per_load(self) -> int:
+        """A whole small filter is stored run axis last, so that one load gets several taps."""
+        taps = self.problem.axes[self.run_axis].taps
+        transposes = taps == self.chunk > 1 and math.prod(self.tap_threads) == 1
+        return team.ACCESS_BYTES // self.problem.sum_type.itemsize if transposes else 1
+
+    @functools.cached_property
+    def piece_strides(self) -> Shape:
+        if self.weights_per_load == 1:
+            return team.strides_of(self.filter_box)
+        others = [1 if a == self.run_axis else size for a, size in enumerate(self.filter_box)]
+        strides = team.strides_of([*others, team.round_up(self.chunk, self.weights_per_load)])
+        return tuple(1 if a == self.run_axis else stride for a, stride in enumerate(strides[:-1]))
+
+    @property
+    def fences_taps(self) -> bool:
+        """Whether to make the compiler apply one tap to the whole run before the next.
+
+        Left alone it interleaves them, and up to 90% of the products get a register bank conflict:
+        7 x 7 takes 20% longer. On a short run the fences themselves cost more than they save.
+        """
+        return self.problem.sum_type == np.float32 and self.run >= 16
+
     @property
     def working_threads(self) -> int:
         return math.prod(self.output_threads) * math.prod(self.tap_threads)
@@ -85,9 +109,12 @@ class Tiling:
         # Sums that can't be stored directly pass through the footprint's memory.
         sums = 0 if self.stores_directly else self.working_threads * self.run
         dtype = self.problem.sum_type
+        weights = math.prod(self.filter_box)
+        if self.weights_per_load > 1:
+            weights = weights // self.chunk * team.round_up(self.chunk, self.weights_per_load)
         scratch = {
             "footprint": team.Scratch((max(math.prod(self.padded_footprint), sums),), dtype),
-            "piece": team.Scratch(self.filter_box, dtype),
+            "piece": team.Scratch((weights,), dtype),
         }
         return team.TeamPolicy(self.splits * math.prod(self.tiles), self.team_size, scratch)
 
@@ -104,7 +131,9 @@ class Tiling:
 
     def place_of(self, rank: Any) -> tuple[list[Any], list[Any]]:
         """A working thread's first output in the tile, and its place among the tap threads."""
-        counts = [n for pair in zip(self.tap_threads, self.output_threads, strict=True) for n in pair]
+        counts = [
+            n for pair in zip(self.tap_threads, self.output_threads, strict=True) for n in pair
+        ]
         coordinates = team.unravel(rank, counts)
         outputs = [c * run for c, run in zip(coordinates[1::2], self.run_shape, strict=True)]
         return outputs, coordinates[::2]
@@ -116,7 +145,7 @@ class Tiling:
         in_piece = [o if axis.paired else t for axis, o, t in places]
         return (
             team.flat_index(in_footprint, team.strides_of(self.padded_footprint)),
-            team.flat_index(in_piece, team.strides_of(self.filter_box)),
+            team.flat_index(in_piece, self.piece_strides),
         )
 
 

@@ -13,7 +13,9 @@ from pallas_kernels.padding.plan import STEPS, Plan
 from pallas_kernels.team import Buffer, Member, Value
 
 
-def mask(plan: Plan, target: team.Target, x: jax.Array, lengths: jax.Array, fill: jax.Array) -> jax.Array:
+def mask(
+    plan: Plan, target: team.Target, x: jax.Array, lengths: jax.Array, fill: jax.Array
+) -> jax.Array:
     """`lengths` and `fill` each have a prefix of x's shape."""
     row_size, width = plan.positions * plan.depth, plan.width
     index_type = team.index_type(x.size)
@@ -35,9 +37,14 @@ def mask(plan: Plan, target: team.Target, x: jax.Array, lengths: jax.Array, fill
             member.store(x, index, value, place >= padding_start)
 
         team_start = member.league_rank.astype(index_type) * (STEPS * member.team_size)
-        starts = [(team_start + step * member.team_size + member.team_rank) * width for step in range(STEPS)]
+        starts = [
+            (team_start + step * member.team_size + member.team_rank) * width
+            for step in range(STEPS)
+        ]
         # All the look-ups come first, so that their loads overlap.
-        for start, (place, padding_start, value) in zip(starts, list(map(look_up, starts)), strict=True):
+        for start, (place, padding_start, value) in zip(
+            starts, list(map(look_up, starts)), strict=True
+        ):
             all_padding = (place >= padding_start) & (place + width <= row_size) & (start < x.size)
             member.store(x, start, value, all_padding, offsets=range(width), width=width)
             straddles = ~all_padding & (place + width > padding_start)
@@ -45,4 +52,6 @@ def mask(plan: Plan, target: team.Target, x: jax.Array, lengths: jax.Array, fill
             member.loop(start, end, 1, fill_element, None)
 
     inputs = {"lengths": lengths, "fill": fill}
-    return team.launch(body, plan.policy, target, name="mask_ragged", inputs=inputs, updated={"x": x})[0]
+    return team.launch(
+        body, plan.policy, target, name="mask_ragged", inputs=inputs, updated={"x": x}
+    )[0]

@@ -51,7 +51,9 @@ class InterpretedMember(Member):
         bad = (index < 0) | (index >= buffer.size)
         if width > 1:
             place = self.arange(len(index), index.dtype) % width
-            bad |= (index % width != place) | (index - place != jnp.repeat(index[::width], width, 0))
+            bad |= (index % width != place) | (
+                index - place != jnp.repeat(index[::width], width, 0)
+            )
         fault = self.faults[buffer.name]
         fault[...] = jnp.maximum(fault[...], jnp.where(live & bad, index, _NO_FAULT).max())
         return jnp.where(live & ~bad, index, buffer.size)
@@ -103,6 +105,9 @@ class InterpretedMember(Member):
 
     def barrier(self) -> None:
         """Threads in lockstep are always together."""
+
+    def schedule_fence(self, value: Value) -> None:
+        """There is no schedule."""
 
     def _in_every_thread(self, value: Value) -> Value:
         return jax.tree.map(
@@ -184,7 +189,9 @@ def run(
 
     def kernel(*all_refs: Any) -> None:
         refs, faults = by_name(all_refs[len(operands) :])
-        buffers = {key: Buffer(key, ref.size, np.dtype(ref.dtype), ref) for key, ref in refs.items()}
+        buffers = {
+            key: Buffer(key, ref.size, np.dtype(ref.dtype), ref) for key, ref in refs.items()
+        }
         scratch = {key: buffers.pop(key) for key in policy.scratch}
 
         @pl.loop(np.int32(0), np.int32(policy.league_size))

@@ -90,6 +90,10 @@ class Member(abc.ABC):
         """Waits for the whole team, so every thread must reach it."""
 
     @abc.abstractmethod
+    def schedule_fence(self, value: Value) -> None:
+        """Has the compiler finish `value` before it schedules what follows. Only speed changes."""
+
+    @abc.abstractmethod
     def stack(self, scalars: Sequence[Value]) -> Value:
         """The vector of these scalars."""
 
@@ -120,7 +124,12 @@ class Member(abc.ABC):
         """body(state) in the threads where `condition` holds, and state in the others."""
 
     def loop(
-        self, start: Value, stop: Value, step: int, body: Callable[[Value, State], State], state: State
+        self,
+        start: Value,
+        stop: Value,
+        step: int,
+        body: Callable[[Value, State], State],
+        state: State,
     ) -> State:
         """state = body(i, state) for i in range(start, stop, step); bounds may vary by thread."""
         if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:

@@ -45,7 +45,9 @@ def _from_registers(registers: Registers, like: Any) -> mgpu.FragmentedArray:
     wrapped = np.empty(len(registers), object)
     for i, register in enumerate(registers):
         wrapped[i] = vector_dialect.broadcast(ir.VectorType.get((1,), register.type), register)
-    return mgpu.FragmentedArray(_registers=wrapped, _layout=like.layout.to_mgpu(), _is_signed=signed)
+    return mgpu.FragmentedArray(
+        _registers=wrapped, _layout=like.layout.to_mgpu(), _is_signed=signed
+    )
 
 
 def _in_each_thread(
@@ -137,7 +139,9 @@ class MosaicMember(Member):
     ) -> None:
         places = _Places(buffer, index, offsets)
 
-        def emit(base: ir.Value, operands: Any, parts: list[Registers], mask: Registers | None) -> None:
+        def emit(
+            base: ir.Value, operands: Any, parts: list[Registers], mask: Registers | None
+        ) -> None:
             for i, address in places.addresses(base, operands, width).items():
                 values = [_element(part, j) for j in range(i, i + width) for part in parts]
                 ptx.store(address, values, part_type(buffer.dtype), _element(mask, i))
@@ -155,7 +159,11 @@ class MosaicMember(Member):
         itemsize = source[0].dtype.itemsize
 
         def emit(
-            source_base: ir.Value, target_base: ir.Value, operands: Any, mask: Registers, present: Registers
+            source_base: ir.Value,
+            target_base: ir.Value,
+            operands: Any,
+            mask: Registers,
+            present: Registers,
         ) -> None:
             to = targets.addresses(target_base, operands[1])
             for i, address in sources.addresses(source_base, operands[0]).items():
@@ -169,6 +177,9 @@ class MosaicMember(Member):
 
     def barrier(self) -> None:
         _in_each_thread(ptx.barrier)
+
+    def schedule_fence(self, value: Value) -> None:
+        _in_each_thread(lambda *parts: ptx.schedule_fence(sum(parts, [])), *jax.tree.leaves(value))
 
     def stack(self, scalars: Sequence[Value]) -> Value:
         def stack_part(*part: Value) -> Value:
@@ -225,7 +236,9 @@ def run(
             for (key, spec), ref in zip({**specs, **policy.scratch}.items(), refs, strict=True)
         }
         scratch = {key: buffers.pop(key) for key in policy.scratch}
-        (thread,) = _in_each_thread(lambda: [[mgpu.thread_idx()]], results=[(None, np.dtype(np.int32))])
+        (thread,) = _in_each_thread(
+            lambda: [[mgpu.thread_idx()]], results=[(None, np.dtype(np.int32))]
+        )
         team = lax.axis_index("team")
         body(MosaicMember(team, policy.league_size, thread, policy.team_size, scratch), **buffers)
 

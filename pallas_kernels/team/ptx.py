@@ -14,7 +14,9 @@ def _integer(bits: int) -> ir.IntegerType:
     return ir.IntegerType.get_signless(bits)
 
 
-def _emit(text: str, operands: Sequence[ir.Value], results: Sequence[ir.Type] = ()) -> list[ir.Value]:
+def _emit(
+    text: str, operands: Sequence[ir.Value], results: Sequence[ir.Type] = ()
+) -> list[ir.Value]:
     """Inline PTX, in which $0, $1, ... name the results and then the operands."""
     constraints = [f"={_CONSTRAINTS[str(result)]}" for result in results]
     constraints += [_CONSTRAINTS[str(operand.type)] for operand in operands]
@@ -96,7 +98,9 @@ def load(address: ir.Value, count: int, dtype: np.dtype, mask: ir.Value | None) 
     return [_unpack(word, place, dtype) for word in loaded for place in range(count // words)]
 
 
-def store(address: ir.Value, values: Sequence[ir.Value], dtype: np.dtype, mask: ir.Value | None) -> None:
+def store(
+    address: ir.Value, values: Sequence[ir.Value], dtype: np.dtype, mask: ir.Value | None
+) -> None:
     suffix, word_type, words = _access(address, len(values), dtype)
     each = len(values) // words
     packed = [_pack(values[i : i + each], word_type, dtype) for i in range(0, len(values), each)]
@@ -106,7 +110,9 @@ def store(address: ir.Value, values: Sequence[ir.Value], dtype: np.dtype, mask: 
     _emit(text, operands)
 
 
-def start_copy(source: ir.Value, target: ir.Value, size: int, mask: ir.Value, present: ir.Value) -> None:
+def start_copy(
+    source: ir.Value, target: ir.Value, size: int, mask: ir.Value, present: ir.Value
+) -> None:
     absent = arith.xori(present, utils.c(1, present.type))
     _emit(f"@$2 cp.async.ca.shared.global [$0], [$1], {size}, $3;", [target, source, mask, absent])
 
@@ -118,6 +124,11 @@ def finish_copies() -> None:
 def barrier() -> None:
     # An intrinsic, unlike inline text, tells LLVM that it must not be duplicated across branches.
     gpu.barrier()
+
+
+def schedule_fence(values: Sequence[ir.Value]) -> None:
+    # A profiler event does nothing, but ptxas moves no instruction across one. LLVM sees a use.
+    _emit("pmevent 0;", values)
 
 
 def rsqrt(x: ir.Value) -> ir.Value:

@@ -1,0 +1,139 @@
+"""`jaxgpuops bench`: times each row beside its peer and its floor, and judges it."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+
+from jaxgpuops._core.table import format_table
+from jaxgpuops.cli import timing
+from jaxgpuops.cli.bench_rows import FAMILIES, Row
+from jaxgpuops.cli.errors import CommandError
+from jaxgpuops.cli.info import versions
+from pallas_kernels import team
+
+NEAR_FLOOR = 1.25  # A row this close to its floor has met its target, whatever the peer does.
+FIRST_CALL_LIMIT_S = 5
+
+
+@dataclasses.dataclass(frozen=True)
+class Ceilings:
+    bytes_per_ms: float  # Read plus written, in a large copy.
+    products_per_ms: Mapping[str, float]  # Multiply-adds by dtype, at the highest clock.
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    name: str
+    ms: float
+    peer: str
+    peer_ms: float
+    speedup: float
+    target: float
+    floor_ms: float
+    error: float
+    first_call_s: float
+    temporary_bytes: int
+    missed: list[str]
+
+
+def _ceilings(gpu: team.Device) -> Ceilings:
+    x = jax.random.bits(jax.random.key(0), (2**28,), "uint32")
+    query = ["nvidia-smi", "--id=0", "--query-gpu=clocks.max.sm", "--format=csv,noheader,nounits"]
+    cycles_per_ms = 1000 * int(subprocess.check_output(query))
+    single, double = {(8, 0): (64, 32), (9, 0): (128, 64), (10, 0): (128, 64)}.get(
+        gpu.capability, (128, 2)
+    )
+    rates = {
+        "float32": single * gpu.cores * cycles_per_ms,
+        "float64": double * gpu.cores * cycles_per_ms,
+    }
+    return Ceilings(2 * x.nbytes / timing.measure(jnp.invert, x).kernel_ms, rates)
+
+
+def _measure(row: Row, ceilings: Ceilings, earlier: Mapping[str, Result]) -> Result:
+    ours = timing.measure(row.ours, *row.operands, in_place=row.in_place)
+    peers = {
+        name: timing.measure(peer, *row.operands, in_place=row.in_place).kernel_ms
+        for name, peer in row.peers.items()
+    }
+    if row.baseline:
+        peers["our valid"] = earlier[row.baseline].ms
+    peer = min(peers, key=peers.__getitem__)
+    speedup = peers[peer] / ours.kernel_ms
+    floor = row.bytes_moved / ceilings.bytes_per_ms
+    if row.products:
+        floor = max(floor, row.products / ceilings.products_per_ms[row.operands[0].dtype.name])
+    own_bytes = sum(x.nbytes for x in jax.tree.leaves((row.operands, ours.result)))
+    met = {
+        "speed": speedup >= row.target or ours.kernel_ms <= NEAR_FLOOR * floor,
+        "first call": ours.first_call_s < FIRST_CALL_LIMIT_S,
+        "memory": ours.temporary_bytes < own_bytes,
+    }
+    return Result(
+        name=row.name,
+        ms=ours.kernel_ms,
+        peer=peer,
+        peer_ms=peers[peer],
+        speedup=speedup,
+        target=row.target,
+        floor_ms=floor,
+        error=row.error(ours.result),
+        first_call_s=ours.first_call_s,
+        temporary_bytes=ours.temporary_bytes,
+        missed=[limit for limit, holds in met.items() if not holds],
+    )
+
+
+def _cells(result: Result) -> dict[str, str]:
+    return {
+        "row": result.name,
+        "ms": f"{result.ms:.4f}",
+        "peer": result.peer,
+        "peer ms": f"{result.peer_ms:.4f}",
+        "speedup": f"{result.speedup:.2f}",
+        "target": f"{result.target:.3g}",
+        "floor ms": f"{result.floor_ms:.4f}",
+        "error": f"{result.error:.0e}",
+        "first s": f"{result.first_call_s:.1f}",
+        "temp MB": f"{result.temporary_bytes / 1e6:.1f}",
+        "verdict": "missed " + ", ".join(result.missed) if result.missed else "met",
+    }
+
+
+def run(family: str | None, json_path: Path | None) -> None:
+    gpu = team.present_device()
+    if gpu is None or not gpu.supported:
+        raise CommandError(
+            "it times GPU kernels, and needs a supported NVIDIA GPU; see `jaxgpuops info`."
+        )
+    if json_path and not json_path.parent.is_dir():
+        raise CommandError(f"can't write {json_path}: its folder does not exist.")
+    results: dict[str, Result] = {}
+    with jax.enable_x64(True):
+        ceilings = _ceilings(gpu)
+        for name in [family] if family else FAMILIES:
+            for row in FAMILIES[name]():
+                print(f"{row.name} ... ", end="", file=sys.stderr, flush=True)
+                results[row.name] = _measure(row, ceilings, results)
+                print(f"{results[row.name].ms:.4f} ms", file=sys.stderr)
+
+    print(
+        f"\n{gpu.name}, JAX {jax.__version__}, copying at {ceilings.bytes_per_ms / 1e9:.2f} TB/s\n"
+    )
+    cells = [_cells(result) for result in results.values()]
+    print(format_table(list(cells[0]), [list(row.values()) for row in cells]))
+    if json_path:
+        rows = [dataclasses.asdict(result) for result in results.values()]
+        report = {
+            "device": gpu.name,
+            "versions": versions(),
+            **dataclasses.asdict(ceilings),
+            "rows": rows,
+        }
+        json_path.write_text(json.dumps(report, indent=2) + "\n")

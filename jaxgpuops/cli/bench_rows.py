@@ -1,0 +1,207 @@
+"""What the benchmark measures: each row's operands, peers, error check and target."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jaxgpuops as jgo
+
+Function = Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    name: str
+    ours: Function
+    operands: Sequence[jax.Array]
+    error: Callable[[Any], float]  # Of our result, relative to an independent answer.
+    bytes_moved: int
+    target: float  # The least that the peer's time over ours may be.
+    peers: Mapping[str, Function] = dataclasses.field(default_factory=dict)  # The fastest counts.
+    baseline: str | None = None  # An earlier row to compare with, in place of peers.
+    products: int = 0
+    in_place: bool = False
+
+
+def _normal(shape: Sequence[int], dtype: str, seed: int = 0) -> jax.Array:
+    return jax.device_put(
+        np.random.default_rng(seed).standard_normal(shape, np.float32).astype(dtype)
+    )
+
+
+def _by(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape))
+
+
+def eigh_rows() -> Iterator[Row]:
+    def error(a: jax.Array, result: Any) -> float:
+        a, w, v = (np.asarray(x[-4096:], np.float64) for x in (a, *result))
+        residual = abs((v * w[:, None]) @ v.mT - (a + a.mT) / 2).max() / abs(w).max()
+        return float(max(residual, abs(v.mT @ v - np.eye(v.shape[-1])).max()))
+
+    for n, batch, dtype, target in [
+        (2, 2**20, "float32", 300),
+        (3, 2**20, "float32", 250),
+        (3, 2**20, "float64", 180),
+        (4, 2**19, "float32", 120),
+        (8, 2**17, "float32", 30),
+    ]:
+        a = _normal((batch, n, n), dtype)
+        yield Row(
+            f"eigh {_by(a.shape)} {dtype}",
+            jgo.eigh,
+            [a],
+            functools.partial(error, a),
+            bytes_moved=2 * a.nbytes + a.nbytes // n,
+            target=target,
+            peers={"cuSOLVER": jnp.linalg.eigh},
+        )
+
+
+def _lax_convolution(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    x = x.reshape(-1, 1, *x.shape[-kernel.ndim :])
+    return lax.conv_general_dilated(
+        x, kernel[None, None], [1] * kernel.ndim, "VALID", precision="highest"
+    )
+
+
+def _shifted_slices(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    def shifted(tap: Sequence[int]) -> jax.Array:
+        ends = zip(tap, x.shape[-kernel.ndim :], kernel.shape, strict=True)
+        return x[(..., *(slice(t, t + size - taps + 1) for t, size, taps in ends))]
+
+    return functools.reduce(
+        jnp.add, (shifted(tap) * kernel[tap] for tap in np.ndindex(kernel.shape))
+    )
+
+
+@jax.jit
+def _distance_from_fft(result: jax.Array, extended: jax.Array, kernel: jax.Array) -> jax.Array:
+    """From the valid correlation by a float64 FFT, in which nothing that is kept wraps around."""
+    kernel = kernel.reshape((1,) * (extended.ndim - kernel.ndim) + kernel.shape)
+    data, taps = (jnp.fft.rfftn(x.astype(np.float64), extended.shape) for x in (extended, kernel))
+    valid = tuple(slice(n - k + 1) for n, k in zip(extended.shape, kernel.shape, strict=True))
+    expected = jnp.fft.irfftn(data * taps.conj(), extended.shape)[valid].reshape(result.shape)
+    return jnp.linalg.norm((result - expected).ravel()) / jnp.linalg.norm(expected.ravel())
+
+
+def rows_for_filter(
+    shape: tuple[int, ...], taps: tuple[int, ...], dtype: str, target: float
+) -> Iterator[Row]:
+    """The valid correlation beside its peers; then its gradients and boundaries beside it."""
+    valid = functools.partial(jgo.correlate, mode="valid")
+    x, kernel = _normal(shape, dtype), _normal(taps, dtype, 1)
+    y = _normal(jax.eval_shape(valid, x, kernel).shape, dtype, 2)
+    name = f"correlate {_by(shape)} by {_by(taps)} {dtype}"
+    halos = [0] * (x.ndim - kernel.ndim) + [n - 1 for n in taps]
+
+    def row(
+        name: str,
+        ours: Function,
+        operands: list[jax.Array],
+        data: jax.Array,
+        filter: jax.Array,
+        **target: Any,
+    ) -> Row:
+        """`ours` must equal the valid correlation of `data` and `filter`."""
+        return Row(
+            name,
+            ours,
+            operands,
+            lambda result: float(_distance_from_fft(result, data, filter)),
+            bytes_moved=x.nbytes + y.nbytes + kernel.nbytes,
+            products=y.size * kernel.size,
+            **target,
+        )
+
+    def gradient(operand: int) -> Function:
+        return lambda x, kernel, y: jax.vjp(valid, x, kernel)[1](y)[operand]
+
+    peers: dict[str, Function] = {"lax.conv": _lax_convolution}
+    if kernel.size <= 400:  # Past that, XLA splits the sum into many passes and takes minutes.
+        peers["slices"] = _shifted_slices
+    yield row(name, valid, [x, kernel], x, kernel, target=target, peers=peers)
+
+    beside_forward: dict[str, Any] = {"baseline": name, "target": 1 / 2}
+    padded = jnp.pad(y, [(n, n) for n in halos])
+    yield row(
+        f"{name}, gradient in x",
+        gradient(0),
+        [x, kernel, y],
+        padded,
+        jnp.flip(kernel),
+        **beside_forward,
+    )
+    yield row(f"{name}, gradient in kernel", gradient(1), [x, kernel, y], x, y, **beside_forward)
+
+    # "same" on an array of the valid result's shape has the same outputs to compute.
+    margins = [((n + 1) // 2, n // 2) for n in halos]
+    modes = {
+        "constant": "constant",
+        "nearest": "edge",
+        "reflect": "symmetric",
+        "mirror": "reflect",
+        "wrap": "wrap",
+    }
+    for boundary, mode in modes.items():
+        same = functools.partial(jgo.correlate, mode="same", boundary=boundary)  # type: ignore[arg-type]
+        yield row(
+            f"{name}, {boundary}",
+            same,
+            [y, kernel],
+            jnp.pad(y, margins, mode),
+            kernel,
+            baseline=name,
+            target=1 / 1.15,
+        )
+
+
+def correlate_rows() -> Iterator[Row]:
+    images, volume = (16, 2048, 2048), (384, 384, 384)
+    for shape, taps, dtype, target in [
+        ((64, 2**20), (31,), "float32", 4),
+        ((16, 2**20), (1025,), "float32", 20),
+        (images, (3, 3), "float32", 1.4),
+        (images, (7, 7), "float32", 3),
+        (images, (15, 15), "float32", 16),
+        (images, (31, 31), "float32", 16),
+        (images, (7, 7), "float64", 7),
+        (volume, (3, 3, 3), "float32", 3),
+        (volume, (7, 7, 7), "float32", 15),
+        ((10, 113, 911), (3, 50, 400), "float32", 8),
+    ]:
+        yield from rows_for_filter(shape, taps, dtype, target)
+
+
+def padding_rows() -> Iterator[Row]:
+    rows, positions, depth = shape = 256, 2048, 512
+    x = _normal(shape, "bfloat16")
+    lengths = np.random.default_rng(0).integers(positions // 2, positions + 1, rows, np.int32)
+
+    def where(x: jax.Array, lengths: jax.Array) -> jax.Array:
+        return jnp.where(jnp.arange(positions)[:, None] < lengths[:, None, None], x, 0)
+
+    def scatter(x: jax.Array, lengths: jax.Array) -> jax.Array:
+        return x.at[jnp.arange(rows)[:, None], lengths[:, None] + jnp.arange(positions)].set(
+            0, mode="drop"
+        )
+
+    yield Row(
+        f"mask_padding {_by(shape)} bfloat16",
+        jgo.mask_padding,
+        [x, jnp.asarray(lengths)],
+        lambda result: float((result != where(x, jnp.asarray(lengths))).any()),
+        bytes_moved=int((positions - lengths).sum()) * depth * x.dtype.itemsize,
+        target=5,
+        peers={"where": where, ".at[].set": scatter},
+        in_place=True,
+    )
+
+
+FAMILIES = {"correlate": correlate_rows, "eigh": eigh_rows, "padding": padding_rows}

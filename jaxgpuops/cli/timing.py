@@ -1,0 +1,50 @@
+"""Times a function on the GPU. A call costs the host more than these kernels take, so CUPTI does it."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.experimental.mosaic.gpu import profiler
+
+ITERATIONS = 7
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    result: Any
+    kernel_ms: float  # Summed over all the kernels of a call; the median of several calls.
+    first_call_s: float  # Wall time, with tracing and compilation.
+    temporary_bytes: int
+
+
+class _Recycler:
+    """Feeds each result back as the donated operand."""
+
+    def __init__(self, f: Callable[..., jax.Array], latest: jax.Array):
+        self.f, self.latest = f, latest
+        self.lower = self.trace = f  # Without these two, the profiler would wrap this in jit.
+
+    def __call__(self, _: Any, *others: Any) -> None:
+        self.latest = self.f(self.latest, *others).block_until_ready()
+
+
+def measure(f: Callable[..., Any], *operands: Any, in_place: bool = False) -> Timing:
+    """With `in_place`, a copy of the first operand is donated, and `f` must be idempotent."""
+    if in_place:
+        operands = operands[0].copy(), *operands[1:]
+    jax.block_until_ready(operands)
+    start = time.perf_counter()
+    compiled = jax.jit(f, donate_argnums=(0,) if in_place else ()).lower(*operands).compile()
+    result = jax.block_until_ready(compiled(*operands))
+    first_call = time.perf_counter() - start
+
+    recycler = _Recycler(compiled, result)
+    timed = profiler.Cupti(finalize=False).measure(
+        recycler if in_place else compiled, iterations=ITERATIONS
+    )
+    _, times = timed(*operands)
+    memory: Any = compiled.memory_analysis()
+    return Timing(recycler.latest, statistics.median(times), first_call, memory.temp_size_in_bytes)

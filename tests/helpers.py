@@ -1,0 +1,51 @@
+"""Runs a function and proves which code ran; makes test data."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels import team
+
+
+def launches(lowered):
+    """The kernels in a lowered program: (launched on the GPU, interpreted)."""
+    text = lowered.as_text(debug_info=True)
+    return text.count("@mosaic_gpu"), bool(re.search(r"team/interpreter\.py", text))
+
+
+def run(f, *operands, implementation, **options):
+    """f(*operands, implementation=..., **options) as NumPy, once its program shows the right code."""
+    operands = [jnp.asarray(x) for x in operands]
+    lowered = jax.jit(functools.partial(f, implementation=implementation, **options)).lower(
+        *operands
+    )
+    on_gpu, interpreted = launches(lowered)
+    expects_gpu = implementation == "pallas" or (implementation == "auto" and team.present_device())
+    assert bool(on_gpu) == bool(expects_gpu)
+    assert interpreted == (implementation == "interpret")
+    return jax.device_get(lowered.compile()(*operands))
+
+
+def random(rng, shape, dtype):
+    """Normal for floats, and the whole range for integers."""
+    dtype = np.dtype(dtype)
+    if dtype == bool:
+        return np.asarray(rng.random(shape) < 0.3)
+    if dtype.kind in "iu":
+        return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+    values = rng.standard_normal(shape)
+    return np.asarray(
+        values + 1j * rng.standard_normal(shape) if dtype.kind == "c" else values
+    ).astype(dtype)
+
+
+def whole_numbers(rng, shape, dtype=np.float32):
+    """Small enough that their sums of products are exact, in any order."""
+    return rng.integers(-3, 4, shape).astype(dtype)
+
+
+def assert_same(actual, expected):
+    np.testing.assert_array_equal(np.asarray(actual), np.asarray(expected), strict=True)

@@ -1,0 +1,112 @@
+"""Which code runs, and what `explain` says of it."""
+
+import functools
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import jaxgpuops as jgo
+from jaxgpuops._core.choice import Setting, choose
+from pallas_kernels import team
+from tests.helpers import launches
+
+H100 = team.named_device("H100")
+OLD_GPU = team.Device("Tesla T4", (7, 5), 40)
+
+
+def array(*shape, dtype=np.float32):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+@pytest.mark.parametrize(
+    ("setting", "reason"),
+    [
+        (Setting("cpu", H100), "runs on cpu"),
+        (Setting("rocm", None), "runs on rocm"),
+        (Setting("cuda", None), "no NVIDIA GPU"),
+        (Setting("cuda", OLD_GPU), "Tesla T4"),
+        (Setting("cuda", H100, exporting=True), "export"),
+        (Setting("cuda", H100, partitioned=True), "shard_map"),
+    ],
+)
+def test_where_auto_takes_the_reference(setting, reason):
+    assert reason in choose("f", "auto", setting, [array(3)], None)
+
+
+def test_where_a_kernel_runs():
+    assert choose("f", "auto", Setting("cuda", H100), [array(3)], None) == team.Target(H100)
+    assert choose("f", "pallas", Setting("cuda", None), [array(3)], None).device.capability == (
+        9,
+        0,
+    )
+    assert choose("f", "interpret", Setting("cuda", OLD_GPU), [array(3)], None).interpret
+
+
+def test_pallas_never_falls_back():
+    with pytest.raises(ValueError, match="needs an NVIDIA GPU"):
+        jgo.eigh(jax.device_put(np.eye(2), jax.devices("cpu")[0]), implementation="pallas")
+    with pytest.raises(ValueError, match="Tesla T4"):
+        choose("f", "pallas", Setting("cuda", OLD_GPU), [array(3)], None)
+
+
+@pytest.mark.parametrize("implementation", ["pallas", "interpret"])
+@pytest.mark.parametrize(
+    ("a", "message"), [(array(9, 9), "9 x 9"), (array(2, 2, dtype=np.complex64), "complex64")]
+)
+def test_a_problem_with_no_kernel_is_refused_while_tracing(a, message, implementation):
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(functools.partial(jgo.eigh, implementation=implementation), a)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "rocm", "tpu"])
+def test_auto_lowers_to_the_reference_elsewhere(platform):
+    lowered = jax.jit(jgo.correlate).trace(array(9), array(3)).lower(lowering_platforms=(platform,))
+    assert launches(lowered) == (0, False)
+
+
+def test_explain_finds_each_operation_under_transformations():
+    def f(x, kernel, lengths):
+        y = jax.jit(jgo.convolve, static_argnums=2)(jgo.mask_padding(x, lengths), kernel, "same")
+        return jax.lax.map(jgo.eigvalsh, y)
+
+    steps = jgo.explain(f, array(10, 4, 4), array(3), array(10, dtype=np.int32), device="H100")
+    assert [(s.operation, s.kernel) for s in steps] == [
+        ("mask_padding", "ragged"),
+        ("correlate", "tiled"),
+        ("eigh", "lane_jacobi"),
+    ]
+    header, _, *rows = str(steps).splitlines()
+    assert header.split() == ["operation", "operands", "kernel", "plan", "reason"]
+    assert len(rows) == 3 and "threads" in rows[1] and "float32[10,4,4]" in rows[1]
+
+
+@pytest.mark.parametrize(
+    ("taps", "device", "kernel"),
+    [
+        ((7, 7), "H100", "tiled"),
+        ((120, 120), "H100", "tiled"),
+        ((120, 120), "B200", "tiled"),
+        ((300, 300), "H100", "global"),
+    ],
+)
+def test_the_footprint_chooses_the_filter_kernel(taps, device, kernel):
+    (step,) = jgo.explain(jgo.correlate, array(1000, 1000), array(*taps), "valid", device=device)
+    assert step.kernel == kernel and "shared memory" in step.reason
+
+
+def test_explain_says_why_it_takes_the_reference():
+    (step,) = jgo.explain(jgo.eigh, np.eye(9), device="H100")
+    assert step.kernel == "reference" and "9 x 9" in step.reason
+    assert "No jaxgpuops" in str(jgo.explain(jax.numpy.sin, 1.0))
+
+
+def test_importing_starts_no_backend_and_changes_no_setting():
+    code = (
+        "import jax; before = dict(jax.config.values); import jaxgpuops;"
+        "assert all(jax.config.values[key] == value for key, value in before.items());"
+        "jax.config.update('jax_num_cpu_devices', 3)"  # Fails once a backend has started.
+    )
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -1,0 +1,88 @@
+"""The `jaxgpuops` command."""
+
+import json
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from jaxgpuops.cli import bench_rows
+from jaxgpuops.cli.main import main
+from jaxgpuops.cli.orientation import analyse, pad_into_batch
+from pallas_kernels import team
+
+
+def stripes(shape, degrees):
+    rows, columns = np.indices(shape)
+    across = columns * np.sin(np.radians(degrees)) + rows * np.cos(np.radians(degrees))
+    return np.float32(0.5 + 0.5 * np.sin(across / 2))
+
+
+def test_the_analysis_finds_the_angle_of_stripes_whatever_they_are_batched_with():
+    images = stripes((50, 70), 30), stripes((64, 45), 110)
+    angle, coherence = analyse(*pad_into_batch(images), "auto")
+    np.testing.assert_allclose(np.degrees(angle[:, 25, 25]), [30, 110], atol=0.5)
+    assert (coherence[:, 25, 25] > 0.99).all() and np.isfinite(angle).all()
+    _, alone = analyse(*pad_into_batch(images[:1]), "auto")
+    np.testing.assert_allclose(coherence[0, :50], alone[0], atol=1e-5)
+
+
+def test_demo_on_a_colour_image_and_a_16_bit_one(tmp_path, capsys):
+    Image.fromarray(np.uint8(255 * stripes((40, 30), 45))).convert("RGBA").save(tmp_path / "a.png")
+    Image.fromarray(np.uint16(60_000 * stripes((20, 50), 0))).save(tmp_path / "b.tif")
+    assert (
+        main(
+            [
+                "demo",
+                str(tmp_path / "a.png"),
+                str(tmp_path / "b.tif"),
+                "-o",
+                str(tmp_path / "out.png"),
+            ]
+        )
+        == 0
+    )
+    printed = capsys.readouterr().out
+    assert all(kernel in printed for kernel in ("tiled", "ragged", "lane_jacobi"))
+    assert ("GPU time" if team.present_device() else "interpreter") in printed
+    assert float(printed.split("direction: ")[1].split()[0]) < 1e-3
+    assert np.ptp(np.asarray(Image.open(tmp_path / "out.png"))) > 200
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [("missing.png", "No such file"), ("notes.png", "not an image"), (".", "directory")],
+)
+def test_an_unreadable_image_gets_one_line(name, reason, tmp_path, capsys):
+    (tmp_path / "notes.png").write_text("words")
+    assert main(["demo", str(tmp_path / name)]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert str(tmp_path / name) in line and reason in line
+
+
+def test_info(capsys):
+    assert main(["info"]) == 0
+    printed = capsys.readouterr().out
+    assert (
+        "jaxlib" in printed
+        and ("lane_jacobi" if team.present_device() else "no NVIDIA GPU") in printed
+    )
+
+
+def test_bench_refuses_a_cpu(monkeypatch, capsys):
+    monkeypatch.setattr(team, "present_device", lambda: None)
+    assert main(["bench"]) == 1
+    assert "NVIDIA GPU" in capsys.readouterr().err
+
+
+def test_the_benchmarks_error_check_passes_right_answers_only(x64):
+    for row in bench_rows.rows_for_filter((2, 9, 12), (3, 4), "float32", target=1):
+        for f in (row.ours, *row.peers.values()):
+            assert row.error(f(*row.operands)) < 1e-5 < row.error(1.01 * f(*row.operands))
+
+
+@pytest.mark.gpu
+def test_bench_writes_json(tmp_path):
+    assert main(["bench", "padding", "--json", str(tmp_path / "out.json")]) == 0
+    (row,) = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert row["error"] == 0 and row["peer"] in ("where", ".at[].set")

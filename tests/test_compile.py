@@ -1,0 +1,95 @@
+"""Every kernel compiles to machine code for sm_90, with or without a GPU."""
+
+import functools
+import importlib.util
+
+import jax
+import pytest
+
+import jaxgpuops as jgo
+from tests.offline import compile_for_gpu
+
+pytestmark = pytest.mark.skipif(
+    not importlib.util.find_spec("jax_plugins"),
+    reason="needs JAX's CUDA plugin, which is for Linux",
+)
+
+IMAGES = 16, 2048, 2048
+
+
+def temporary_bytes(f, *operands, donate=(), **options):
+    compiled = compile_for_gpu(
+        functools.partial(f, implementation="pallas", **options), *operands, donate_argnums=donate
+    )
+    assert "mosaic_gpu" in compiled.as_text()
+    return compiled.memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.parametrize("boundary", ["constant", "nearest", "reflect", "mirror", "wrap"])
+def test_a_boundary_makes_no_padded_copy(boundary):
+    assert (
+        temporary_bytes(
+            jgo.convolve, (IMAGES, "float32"), ((7, 7), "float32"), boundary=boundary, fill_value=1
+        )
+        < 4096
+    )
+
+
+@pytest.mark.parametrize(
+    "dtype", ["bool", "uint8", "int64", "float16", "bfloat16", "float64", "complex64", "complex128"]
+)
+@pytest.mark.parametrize("taps", [5, 70_001], ids=["tiled", "global"])
+def test_filters_of_every_type(dtype, taps, x64):
+    assert (
+        temporary_bytes(jgo.convolve, ((10**6,), dtype), ((taps,), dtype))
+        < 2 * 10**6 * jax.numpy.dtype(dtype).itemsize
+    )
+
+
+def test_filters_past_2_to_the_31_elements():
+    for taps in (3, 3), (32790, 32790):
+        assert (
+            temporary_bytes(
+                jgo.correlate, ((2, 32800, 32800), "float32"), (taps, "float32"), mode="valid"
+            )
+            < 10**8
+        )
+
+
+def test_a_filters_gradients():
+    def gradients(x, kernel, y, **how):
+        return jax.vjp(functools.partial(jgo.correlate, mode="same", **how), x, kernel)[1](y)
+
+    assert (
+        temporary_bytes(gradients, (IMAGES, "float32"), ((7, 7), "float32"), (IMAGES, "float32"))
+        < 10**7
+    )
+
+
+@pytest.mark.parametrize(
+    ("n", "dtype"), [(1, "float32"), (2, "float64"), (3, "float32"), (8, "float32"), (8, "float64")]
+)
+@pytest.mark.parametrize("f", [jgo.eigh, jgo.eigvalsh])
+def test_eigh_needs_no_workspace(f, n, dtype, x64):
+    assert temporary_bytes(f, ((10**6, n, n), dtype)) < 4096
+
+
+@pytest.mark.parametrize("dtype", ["bool", "float8_e5m2", "bfloat16", "float32", "complex128"])
+def test_masking_a_donated_array_is_in_place(dtype, x64):
+    f = functools.partial(jgo.mask_padding, implementation="pallas")
+    compiled = compile_for_gpu(f, ((64, 999, 77), dtype), ((64,), "int32"), donate_argnums=0)
+    memory = compiled.memory_analysis()
+    assert (
+        memory.temp_size_in_bytes < 4096
+        and memory.alias_size_in_bytes == memory.output_size_in_bytes
+    )
+    assert not [
+        line for line in compiled.as_text().splitlines() if " copy(" in line and "[]" not in line
+    ]
+
+
+def test_masking_an_intermediate_array_is_in_place():
+    def f(x, lengths, **how):
+        return jgo.mask_padding(jax.numpy.exp(x), (lengths, lengths), (1, 2), **how)
+
+    assert temporary_bytes(f, ((64, 999, 77), "float32"), ((64,), "int32")) < 4096

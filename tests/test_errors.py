@@ -1,0 +1,60 @@
+"""Bad input is refused while tracing, by the argument's name and value."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxgpuops as jgo
+
+X, K, SQUARE = np.ones((4, 5), np.float32), np.ones(3, np.float32), np.eye(2, dtype=np.float32)
+
+BAD_CALLS = [
+    (lambda: jgo.correlate(X, K, "middle"), ValueError, "mode='middle'.*'full'"),
+    (lambda: jgo.correlate(X, K, boundary="edge"), ValueError, "boundary='edge'.*'nearest'"),
+    (lambda: jgo.correlate(X, K, method="fft"), ValueError, "method='fft'.*'direct'"),
+    (lambda: jgo.correlate(X, K, implementation="triton"), ValueError, "implementation='triton'"),
+    (lambda: jgo.convolve([1, 2], [1, 10, 100, 1000], "valid"), ValueError, "4 taps.*2 elements"),
+    (lambda: jgo.correlate(K, X), ValueError, r"kernel has shape \(4, 5\).*vmap"),
+    (lambda: jgo.correlate(X, K, axes=2), ValueError, "axes=2 is out of range"),
+    (lambda: jgo.correlate(X, K, axes=(0, 1)), ValueError, r"axes=\(0, 1\) does not match"),
+    (lambda: jgo.correlate(X, X, axes=(1, -1)), ValueError, "repeats"),
+    (lambda: jgo.correlate(X, K, axes=0.5), TypeError, "axes=0.5"),
+    (lambda: jax.jit(lambda a: jgo.correlate(X, K, axes=a))(0), TypeError, "axes=.*static"),
+    (lambda: jgo.correlate([], K, boundary="wrap"), ValueError, "empty.*boundary='wrap'"),
+    (lambda: jgo.correlate("text", K), TypeError, "x='text'"),
+    (lambda: jgo.correlate(X, [[1], [1, 2]]), TypeError, "kernel="),
+    (lambda: jgo.correlate(X.astype(jnp.float8_e5m2), K), TypeError, "x has dtype float8_e5m2"),
+    (
+        lambda: jgo.correlate(X, K, preferred_element_type=np.int32),
+        TypeError,
+        "preferred_element_type=int32",
+    ),
+    (
+        lambda: jgo.correlate(X, K, preferred_element_type="wide"),
+        TypeError,
+        "preferred_element_type='wide'",
+    ),
+    (lambda: jgo.correlate(X, K, fill_value=[1, 2]), TypeError, r"fill_value=\[1, 2\]"),
+    (lambda: jgo.correlate(X, K, fill_value=1j), ValueError, "fill_value=1j.*float32"),
+    (lambda: jgo.correlate([1, 2], [1], fill_value=0.5), ValueError, "fill_value=0.5.*int32"),
+    (lambda: jgo.eigh(X), ValueError, r"a has shape \(4, 5\).*square"),
+    (lambda: jgo.eigvalsh(K), ValueError, r"a has shape \(3,\)"),
+    (lambda: jgo.eigh(SQUARE.astype(np.float16)), TypeError, "float16.*float32"),
+    (lambda: jgo.eigh(SQUARE, "X"), ValueError, "UPLO='X'"),
+    (lambda: jgo.eigh(SQUARE, None, "no"), TypeError, "symmetrize_input='no'"),
+    (lambda: jgo.mask_padding(X, [1, 2]), ValueError, r"lengths has shape \(2,\).*\(4,\)"),
+    (lambda: jgo.mask_padding(X, [1] * 4, 0), ValueError, r"lengths has shape \(4,\)"),
+    (lambda: jgo.mask_padding(X, [1.0] * 4), TypeError, "lengths has dtype float32"),
+    (lambda: jgo.mask_padding(K, 2), ValueError, "axis=1 is out of range"),
+    (lambda: jgo.mask_padding(X, 2, (0, 1)), ValueError, "lengths=2 does not match axis"),
+    (lambda: jgo.mask_padding(np.uint8(X), 2, fill_value=-1), ValueError, "fill_value=-1.*uint8"),
+    (lambda: jgo.explain(jgo.eigh, SQUARE, device="Z80"), ValueError, "device='Z80'.*H100"),
+    (lambda: jgo.explain(SQUARE), TypeError, "f must be a function"),
+]
+
+
+@pytest.mark.parametrize(("call", "kind", "message"), BAD_CALLS)
+def test_bad_input(call, kind, message):
+    with pytest.raises(kind, match=message):
+        jax.eval_shape(call)

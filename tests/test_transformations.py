@@ -1,0 +1,132 @@
+"""What the primitive factory gives every operation."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+
+import jaxgpuops as jgo
+from tests.helpers import launches, random
+
+TAPS = np.float32([1, -2, 3])
+X = random(np.random.default_rng(0), (8, 2, 2), "float32")
+
+# Each maps a batch of 2 x 2 matrices to another.
+OPERATIONS = {
+    "correlate": lambda x, **how: jgo.correlate(x, TAPS, "same", boundary="reflect", **how),
+    "eigh": lambda x, **how: jgo.eigh(x, **how).eigenvectors,
+    "mask_padding": lambda x, **how: jgo.mask_padding(x, 1, **how),
+}
+
+
+@pytest.fixture(params=OPERATIONS)
+def operation(request):
+    return OPERATIONS[request.param]
+
+
+def gradient_of(f):
+    return jax.grad(lambda x: jnp.sin(f(x)).sum())
+
+
+def assert_close(actual, expected):
+    np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_scan_and_remat_under_grad(operation, implementation):
+    f = functools.partial(operation, implementation=implementation)
+
+    def scanned(x):
+        return jax.lax.scan(lambda x, _: (jax.checkpoint(f)(x) / 2 + x, None), x, length=2)[0]
+
+    def unrolled(x):
+        for _ in range(2):
+            x = operation(x, implementation="reference") / 2 + x
+        return x
+
+    assert_close(jax.jit(gradient_of(scanned))(X), gradient_of(unrolled)(X))
+
+
+def test_eager_with_jit_disabled(operation, implementation):
+    with jax.disable_jit():
+        result = operation(X, implementation=implementation)
+    assert_close(result, operation(X, implementation="reference"))
+
+
+def test_nested_vmap_is_one_launch(operation):
+    f = jax.vmap(jax.vmap(functools.partial(operation, implementation="pallas"), 1))
+    lowered = (
+        jax.jit(f).trace(np.ones((3, 8, 5, 2, 2), np.float32)).lower(lowering_platforms=("cuda",))
+    )
+    assert launches(lowered) == (1, False)
+    assert "stablehlo.while" not in lowered.as_text()
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, gradient_of], ids=["value", "gradient"])
+def test_export_with_a_symbolic_batch_uses_the_reference(operation, transform):
+    f = transform(operation)
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 2, 2"), np.float32)
+    exported = jax.export.export(jax.jit(f), platforms=("cpu", "cuda"))(spec)
+    assert "mosaic" not in exported.mlir_module().replace("mosaic.py", "")
+    assert_close(exported.call(X), f(X))
+
+
+def test_export_of_a_filters_gradient_with_a_symbolic_batch():
+    f = jax.grad(lambda kernel, x: (jgo.convolve(x, kernel) ** 2).sum())
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 2, 2"), np.float32)
+    assert_close(jax.export.export(jax.jit(f))(TAPS, spec).call(TAPS, X), f(TAPS, X))
+
+
+def test_export_of_the_interpreter(operation, unchecked_interpreter):
+    exported = jax.export.export(jax.jit(functools.partial(operation, implementation="interpret")))(
+        X[:5]
+    )
+    assert_close(exported.call(X[:5]), operation(X[:5]))
+
+
+def mesh_of(axis_type):
+    return jax.make_mesh((4,), ("batch",), (axis_type,), devices=jax.devices("cpu"))
+
+
+@pytest.mark.parametrize("how", ["auto", "interpret"])
+def test_shard_map(operation, how, unchecked_interpreter):
+    mesh, spec = mesh_of(AxisType.Auto), PartitionSpec("batch")
+    f = jax.shard_map(
+        functools.partial(operation, implementation=how), mesh=mesh, in_specs=spec, out_specs=spec
+    )
+    assert_close(
+        jax.jit(gradient_of(f))(jax.device_put(X, NamedSharding(mesh, spec))),
+        gradient_of(operation)(X),
+    )
+
+
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
+def test_a_sharded_batch_stays_sharded(operation, axis_type):
+    expected, mesh = (operation(X), gradient_of(operation)(X)), mesh_of(axis_type)
+    x = jax.device_put(X, NamedSharding(mesh, PartitionSpec("batch")))
+    with jax.set_mesh(mesh):
+        for f, values in zip((operation, gradient_of(operation)), expected, strict=True):
+            compiled = jax.jit(f).lower(x).compile()
+            assert "all-gather" not in compiled.as_text()
+            assert compiled(x).sharding.is_equivalent_to(x.sharding, 3)
+            assert_close(compiled(x), values)
+
+
+@pytest.mark.parametrize("style", ["auto", "explicit", "shard_map"])
+def test_a_shared_filters_gradient_sums_over_devices(style):
+    mesh, spec = (
+        mesh_of(AxisType.Explicit if style == "explicit" else AxisType.Auto),
+        PartitionSpec("batch"),
+    )
+    f = jgo.convolve
+    if style == "shard_map":
+        f = jax.shard_map(f, mesh=mesh, in_specs=(spec, PartitionSpec()), out_specs=spec)
+    expected = gradient_of(functools.partial(jgo.convolve, X))(TAPS)
+    with jax.set_mesh(mesh):
+        x = jax.device_put(X, NamedSharding(mesh, spec))
+        assert_close(
+            jax.jit(lambda x, kernel: gradient_of(functools.partial(f, x))(kernel))(x, TAPS),
+            expected,
+        )

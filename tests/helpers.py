@@ -1,7 +1,6 @@
 """Runs a function and proves which code ran; makes test data."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -13,18 +12,18 @@ from pallas_kernels import team
 def launches(lowered):
     """The kernels in a lowered program: (launched on the GPU, interpreted)."""
     text = lowered.as_text(debug_info=True)
-    return text.count("@mosaic_gpu"), bool(re.search(r"team/interpreter\.py", text))
+    return text.count("@mosaic_gpu"), "_interpreted/" in text
 
 
 def run(f, *operands, implementation, **options):
-    """f(*operands, implementation=..., **options) as NumPy, once its program shows the right code."""
+    """Calls f and returns NumPy arrays, after checking which code its program holds."""
     operands = [jnp.asarray(x) for x in operands]
     lowered = jax.jit(functools.partial(f, implementation=implementation, **options)).lower(
         *operands
     )
     on_gpu, interpreted = launches(lowered)
     expects_gpu = implementation == "pallas" or (implementation == "auto" and team.present_device())
-    assert bool(on_gpu) == bool(expects_gpu)
+    assert bool(on_gpu) == np.bool_(expects_gpu)
     assert interpreted == (implementation == "interpret")
     return jax.device_get(lowered.compile()(*operands))
 
@@ -32,7 +31,7 @@ def run(f, *operands, implementation, **options):
 def random(rng, shape, dtype):
     """Normal for floats, and the whole range for integers."""
     dtype = np.dtype(dtype)
-    if dtype == bool:
+    if dtype == np.bool_:
         return np.asarray(rng.random(shape) < 0.3)
     if dtype.kind in "iu":
         return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)

@@ -58,10 +58,8 @@ def test_a_boundary_extends_as_far_as_the_filter_needs(boundary, implementation)
 @pytest.mark.parametrize(
     ("data", "filter", "preferred", "result"),
     [
-        *(
-            (t, t, None, t)
-            for t in "bool int8 uint16 uint32 int64 float16 bfloat16 float64 complex64 complex128".split()
-        ),
+        *((t, t, None, t) for t in ("bool", "int8", "uint16", "uint32", "int64")),
+        *((t, t, None, t) for t in ("float16", "bfloat16", "float64", "complex64", "complex128")),
         ("uint8", "float32", None, "float32"),
         ("int8", "uint8", None, "int16"),
         ("float32", "complex64", None, "complex64"),

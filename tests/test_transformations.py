@@ -80,9 +80,8 @@ def test_export_of_a_filters_gradient_with_a_symbolic_batch():
 
 
 def test_export_of_the_interpreter(operation, unchecked_interpreter):
-    exported = jax.export.export(jax.jit(functools.partial(operation, implementation="interpret")))(
-        X[:5]
-    )
+    f = jax.jit(functools.partial(operation, implementation="interpret"))
+    exported = jax.export.export(f, platforms=("cpu", "cuda"))(X[:5])
     assert_close(exported.call(X[:5]), operation(X[:5]))
 
 

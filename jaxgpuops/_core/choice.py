@@ -31,7 +31,7 @@ def choose(
     arrays: Sequence[Any],
     unsupported: str | None,
 ) -> team.Target | str:
-    """The kernel's target, or the reason to use the reference. `arrays` are operands and results."""
+    """The kernel's target, or why to use the reference. `arrays` are operands and results."""
     if implementation == "reference":
         return 'implementation="reference"'
     if not all(isinstance(size, int) for array in arrays for size in array.shape):

@@ -86,10 +86,12 @@ def explain(
     }
 
     def call(traced: dict[int, jax.Array]) -> Any:
-        args, kwargs = structure.unflatten(traced.get(i, leaf) for i, leaf in enumerate(leaves))
+        args, kwargs = jax.tree.unflatten(
+            structure, [traced.get(i, x) for i, x in enumerate(leaves)]
+        )
         return f(*args, **kwargs)
 
-    jaxpr = jax.make_jaxpr(call)(arrays).jaxpr
+    jaxpr: Any = jax.make_jaxpr(call)(arrays).jaxpr
     jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))  # As the compiler will.
 
     gpu = team.present_device() if device is None else team.named_device(device)

@@ -1,5 +1,6 @@
 """The one primitive factory: it turns an operation's definition into a JAX primitive."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from jaxgpuops._core import sharding
+from jaxgpuops._core import compat, sharding
 from jaxgpuops._core.choice import Implementation, Setting, choose
 from pallas_kernels import team
 
@@ -53,9 +54,9 @@ class Operation:
     # Whether a leading axis of one broadcasts, so that vmap needn't copy an unmapped operand.
     broadcasts: bool = False
 
-    def __post_init__(self) -> None:
+    @functools.cached_property
+    def _primitive(self) -> Primitive:
         primitive = OperationPrimitive(self)
-        object.__setattr__(self, "_primitive", primitive)
         primitive.def_impl(self._run_eagerly)
         primitive.def_abstract_eval(self._abstract_eval)
         batching.fancy_primitive_batchers[primitive] = self._batch
@@ -64,12 +65,12 @@ class Operation:
             ad.primitive_transposes[primitive] = self._transpose
         mlir.register_lowering(primitive, functools.partial(self._lower, False))
         mlir.register_lowering(primitive, functools.partial(self._lower, True), platform="cuda")
+        return primitive
 
     def __call__(
         self, *operands: jax.Array, implementation: Implementation, **params: Any
     ) -> list[jax.Array]:
-        primitive: Primitive = vars(self)["_primitive"]
-        return primitive.bind(
+        return self._primitive.bind(
             *sharding.vary_alike(operands), implementation=implementation, **params
         )
 
@@ -165,13 +166,19 @@ class Operation:
             partitioned=sharding.is_partitioned(module.axis_context),
         )
         decision = self.decide(setting, ctx.avals_in, implementation, **params)
-        compute = (
-            self.reference
-            if isinstance(decision, str)
-            else functools.partial(self.kernel, *decision)
-        )
-        with team.kernel_settings():
+        if isinstance(decision, str):
+            compute, settings = self.reference, _reference_settings(ctx.avals_in)
+        else:
+            compute, settings = functools.partial(self.kernel, *decision), team.kernel_settings()
+            ctx = compat.for_one_platform(ctx, platform)
+        with settings:
             return sharding.lower_unsharded(functools.partial(compute, **params), ctx, operands)
+
+
+def _reference_settings(operands: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
+    """A kernel's, but with 64-bit types only where needed: they would break a symbolic export."""
+    huge = any(isinstance(x.size, int) and x.size >= 2**31 for x in operands)
+    return team.kernel_settings(x64=huge or jax.config.jax_enable_x64)
 
 
 class OperationPrimitive(Primitive):

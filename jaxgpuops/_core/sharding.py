@@ -52,7 +52,7 @@ def is_partitioned(axis_context: Any) -> bool:
 
 def lower_unsharded(function: Callable[..., Any], ctx: Any, operands: Sequence[Any]) -> list[Any]:
     """Lowers `function` on types with no mesh, and leaves the partitioning to the compiler."""
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())):
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), compat.check_varying_axes(False):
         plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
         results = mlir.lower_fun(function)(ctx.replace(avals_in=plain), *operands)
     return [

@@ -40,7 +40,7 @@ def _by(shape: Sequence[int]) -> str:
 
 
 def eigh_rows() -> Iterator[Row]:
-    def error(a: jax.Array, result: Any) -> float:
+    def error(a: Any, result: Any) -> float:
         a, w, v = (np.asarray(x[-4096:], np.float64) for x in (a, *result))
         residual = abs((v * w[:, None]) @ v.mT - (a + a.mT) / 2).max() / abs(w).max()
         return float(max(residual, abs(v.mT @ v - np.eye(v.shape[-1])).max()))
@@ -88,7 +88,8 @@ def _distance_from_fft(result: jax.Array, extended: jax.Array, kernel: jax.Array
     data, taps = (jnp.fft.rfftn(x.astype(np.float64), extended.shape) for x in (extended, kernel))
     valid = tuple(slice(n - k + 1) for n, k in zip(extended.shape, kernel.shape, strict=True))
     expected = jnp.fft.irfftn(data * taps.conj(), extended.shape)[valid].reshape(result.shape)
-    return jnp.linalg.norm((result - expected).ravel()) / jnp.linalg.norm(expected.ravel())
+    difference = result.astype(np.float64) - expected
+    return jnp.linalg.norm(difference.ravel()) / jnp.linalg.norm(expected.ravel())
 
 
 def rows_for_filter(

@@ -1,4 +1,4 @@
-"""Times a function on the GPU. A call costs the host more than these kernels take, so CUPTI does it."""
+"""Times kernels with CUPTI, because a call can cost the host more than they take."""
 
 import dataclasses
 import statistics

@@ -21,7 +21,7 @@ def _product(a: jax.Array, b: jax.Array) -> jax.Array:
 
 
 def _mixing(w: jax.Array, a_in_basis: jax.Array, da_in_basis: jax.Array) -> jax.Array:
-    """X with dV = V X: it solves X M - M X = Vᴴ dA V between distinct values, and is zero elsewhere.
+    """X with dV = V X: it solves X M - M X = Vᴴ dA V between distinct values, and is else zero.
 
     M is diag(w) in value. Its blocks at repeated values have derivatives off the diagonal, though,
     and a simple vector's higher derivatives depend on those. Solving implicitly keeps them.

@@ -112,7 +112,8 @@ def _filtered_axes(x: jax.Array, kernel: jax.Array, axes: Any) -> tuple[int, ...
     checked = as_axes("axes", range(-kernel.ndim, 0) if axes is None else axes, x.ndim)
     if len(checked) != kernel.ndim:
         raise ValueError(
-            f"axes={axes!r} does not match kernel of shape {kernel.shape}; name one axis of x for each of its axes."
+            f"axes={axes!r} does not match kernel of shape {kernel.shape}; "
+            "name one axis of x for each of its axes."
         )
     return checked
 
@@ -121,15 +122,16 @@ def _window(axis: int, size: int, taps: int, mode: Mode, boundary: Boundary) -> 
     if mode == "valid":
         if taps > size:
             raise ValueError(
-                f'kernel has {taps} taps along axis {axis}, where x has {size} elements, so mode="valid" '
-                'has no outputs; use mode="same" or "full", or swap the two.'
+                f"kernel has {taps} taps along axis {axis}, where x has {size} elements, so "
+                'mode="valid" has no outputs; use mode="same" or "full", or swap the two.'
             )
         return Window(0, 0, "constant")
     if mode == "same":
         return Window(taps // 2, (taps - 1) // 2, boundary)
     if size == 0 and taps > 1 and boundary != "constant":
         raise ValueError(
-            f'x is empty along axis {axis}, so boundary={boundary!r} has nothing to extend; use boundary="constant".'
+            f"x is empty along axis {axis}, so boundary={boundary!r} has nothing to extend; "
+            'use boundary="constant".'
         )
     return Window(taps - 1, taps - 1 if size or taps else 0, boundary)
 
@@ -162,7 +164,8 @@ def _filter(
         # A traced fill is data, with a derivative of its own, so it takes a padded copy.
         wide = sum_type(x.dtype, kernel.dtype, dtype)
         margins = [(w.low, w.high, 0) if w else (0, 0, 0) for w in windows]
-        x = lax.pad(x.astype(wide), fill.astype(wide), margins)
+        inside = lax.pad(jnp.ones_like(x, bool), False, margins)
+        x = jnp.where(inside, lax.pad(x.astype(wide), wide.type(0), margins), fill.astype(wide))
         windows = [w and Window(0, 0, "constant") for w in windows]
         fill = np.zeros((), dtype)
     return _correlate(

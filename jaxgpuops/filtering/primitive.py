@@ -88,7 +88,7 @@ def _jvp(
 
 
 def _summing(windows: Sequence[Window | None], operand: Any, cotangent: jax.Array) -> Windows:
-    """Turns each batch axis that the operand was broadcast on into a sum: a window of one output."""
+    """Makes each batch axis that the operand was broadcast on a sum: a window of one output."""
     sizes = zip(windows, operand.shape, cotangent.shape, strict=True)
     return tuple(Window(0, 0) if w is None and size != outputs else w for w, size, outputs in sizes)
 
@@ -136,7 +136,7 @@ def _transpose(
     # A real operand takes the real part of a complex cotangent.
     as_complex = team.is_complex(dtype) and not team.is_complex(operand.dtype)
     result_type = np.dtype(dtype if as_complex else operand.dtype)
-    params = {"dtype": result_type, "implementation": implementation}
+    params: dict[str, Any] = {"dtype": result_type, "implementation": implementation}
     if in_data:
         result = _data_cotangent(cotangent, operand, kernel, windows, **params)
     else:

@@ -41,7 +41,8 @@ def mask_padding(
         lengths = (lengths,)
     elif not isinstance(lengths, tuple | list) or len(lengths) != len(axes):
         raise ValueError(
-            f"lengths={reprlib.repr(lengths)} does not match axis={axis!r}; pass a tuple with the lengths for each axis."
+            f"lengths={reprlib.repr(lengths)} does not match axis={axis!r}; "
+            "pass a tuple with the lengths for each axis."
         )
     fill = jnp.asarray(as_fill(fill_value, x.dtype))
     for each_axis, each_lengths in zip(axes, lengths, strict=True):
@@ -58,7 +59,8 @@ def _as_lengths(value: Any, x: jax.Array, axis: int) -> jax.Array:
     if lengths.ndim > axis or lengths.shape != x.shape[: lengths.ndim]:
         shapes = " or ".join(str(x.shape[:j]) for j in range(axis + 1))
         raise ValueError(
-            f"lengths has shape {lengths.shape}, but x has shape {x.shape} and axis is {axis}; use shape {shapes}."
+            f"lengths has shape {lengths.shape}, but x has shape {x.shape} and axis is {axis}; "
+            f"use shape {shapes}."
         )
     widest = jax.dtypes.canonicalize_dtype(np.int64)
     if isinstance(value, np.ndarray | np.integer) and value.dtype != lengths.dtype:

@@ -15,6 +15,6 @@ def is_padding(x: jax.Array, lengths: jax.Array, axis: int) -> jax.Array:
 
 
 def mask(x: jax.Array, lengths: jax.Array, fill: jax.Array, *, axis: int) -> list[jax.Array]:
-    if not isinstance(x.shape[axis], int) or x.shape[axis] >= 2**31:
+    if isinstance(x.shape[axis], int) and x.shape[axis] >= 2**31:
         lengths = lengths.astype("int64")
     return [jnp.where(is_padding(x, lengths, axis), _per_element(fill, x), x)]

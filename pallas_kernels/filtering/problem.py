@@ -84,7 +84,7 @@ class Problem:
     @property
     def sum_type(self) -> np.dtype:
         taps = math.prod(axis.taps for axis in self.axes)
-        if self.result_type == bool and taps >= 2**32:
+        if self.result_type == np.bool_ and taps >= 2**32:
             return np.dtype(np.int64)  # The count of true products must not wrap to zero.
         return sum_type(self.data_type, self.filter_type, self.result_type)
 

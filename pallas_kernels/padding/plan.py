@@ -45,6 +45,6 @@ def plan(x: Any, axis: int) -> Plan:
 
 
 def unsupported(dtype: np.dtype) -> str | None:
-    if dtype != bool and jax.dtypes.itemsize_bits(dtype) < 8:
+    if dtype != np.bool_ and jax.dtypes.itemsize_bits(dtype) < 8:
         return f"x has dtype {dtype}, and the kernel takes whole bytes"
     return None

@@ -165,7 +165,8 @@ class InterpretedMember(Member):
 def _raise_fault(sizes: Mapping[str, int], faults: Mapping[str, np.ndarray]) -> None:
     name = next(name for name, index in faults.items() if index != _NO_FAULT)
     raise IndexError(
-        f"Access to {name}[{faults[name]}] is out of bounds or misaligned; its size is {sizes[name]}."
+        f"Access to {name}[{faults[name]}] is out of bounds or misaligned; "
+        f"its size is {sizes[name]}."
     )
 
 
@@ -208,7 +209,7 @@ def run(
             out_shape=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands],
             input_output_aliases={i: i for i in range(len(operands))},
             interpret=True,
-            name=name,
+            name=f"{name}_interpreted",
         )(*operands)
     )
     faulted = (jnp.concatenate(list(faults.values())) != _NO_FAULT).any()

@@ -24,13 +24,13 @@ class Target:
 
 
 @contextlib.contextmanager
-def kernel_settings() -> Iterator[None]:
+def kernel_settings(x64: bool = True) -> Iterator[None]:
     """JAX's settings while a kernel is traced and lowered, whatever the caller's are.
 
     64-bit types are on so that indices can pass 2^31.
     """
     with (
-        jax.enable_x64(True),
+        jax.enable_x64(x64),
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
         jax.disable_jit(False),

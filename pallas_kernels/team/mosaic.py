@@ -74,14 +74,14 @@ def _in_each_thread(
     )
     def inlined(_: Any, *args: Any) -> list[mgpu.FragmentedArray]:
         addresses = map(ptx.base_address, args[: len(refs)])
-        registers = structure.unflatten(map(_to_registers, args[len(refs) :]))
+        registers = jax.tree.unflatten(structure, map(_to_registers, args[len(refs) :]))
         return list(map(_from_registers, emit(*addresses, *registers) or (), result_types))
 
     return inlined(*refs, *arrays)
 
 
-def _element(registers: Registers | None, i: int) -> ir.Value | None:
-    """Element i of a vector; a scalar stands for all of them."""
+def _element(registers: Registers | None, i: int) -> Any:
+    """Element i of a vector; a scalar stands for all of them, and None stays None."""
     return registers and registers[i if len(registers) > 1 else 0]
 
 
@@ -179,7 +179,10 @@ class MosaicMember(Member):
         _in_each_thread(ptx.barrier)
 
     def schedule_fence(self, value: Value) -> None:
-        _in_each_thread(lambda *parts: ptx.schedule_fence(sum(parts, [])), *jax.tree.leaves(value))
+        _in_each_thread(
+            lambda *parts: ptx.schedule_fence([r for part in parts for r in part]),
+            *jax.tree.leaves(value),
+        )
 
     def stack(self, scalars: Sequence[Value]) -> Value:
         def stack_part(*part: Value) -> Value:

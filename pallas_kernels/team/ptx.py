@@ -20,6 +20,7 @@ def _emit(
     """Inline PTX, in which $0, $1, ... name the results and then the operands."""
     constraints = [f"={_CONSTRAINTS[str(result)]}" for result in results]
     constraints += [_CONSTRAINTS[str(operand.type)] for operand in operands]
+    result_type: ir.Type
     if len(results) > 1:
         result_type = llvm.StructType.get_literal(list(results))
     else:
@@ -53,7 +54,7 @@ def advance(address: ir.Value, elements: ir.Value | int, itemsize: int) -> ir.Va
     return arith.addi(address, arith.muli(elements, utils.c(itemsize, address.type)))
 
 
-def _access(address: ir.Value, count: int, dtype: np.dtype) -> tuple[str, ir.Type, int]:
+def _access(address: ir.Value, count: int, dtype: np.dtype) -> tuple[str, ir.IntegerType, int]:
     """The instruction's suffix, and its registers' type and count. Narrow values share words."""
     total = 8 * count * dtype.itemsize
     bits = max(8 * dtype.itemsize, min(total, 32))
@@ -71,7 +72,7 @@ def _unpack(word: ir.Value, place: int, dtype: np.dtype) -> ir.Value:
     bits = 8 * dtype.itemsize
     if bits < word.type.width:
         word = arith.trunci(_integer(bits), arith.shrui(word, utils.c(place * bits, word.type)))
-    if dtype == bool:
+    if dtype == np.bool_:
         return arith.cmpi(arith.CmpIPredicate.ne, word, utils.c(0, word.type))
     return arith.bitcast(utils.dtype_to_ir_type(dtype), word)
 
@@ -79,7 +80,7 @@ def _unpack(word: ir.Value, place: int, dtype: np.dtype) -> ir.Value:
 def _pack(values: Sequence[ir.Value], word_type: ir.Type, dtype: np.dtype) -> ir.Value:
     bits, word = 8 * dtype.itemsize, utils.c(0, word_type)
     for place, value in enumerate(values):
-        if dtype != bool:
+        if dtype != np.bool_:
             value = arith.bitcast(_integer(bits), value)
         if value.type != word_type:
             value = arith.shli(arith.extui(word_type, value), utils.c(place * bits, word_type))

@@ -57,7 +57,7 @@ def convert(value: Value, dtype: DTypeLike) -> Value:
     if is_complex(dtype):
         real = convert(value, part_type(dtype))
         return Complex(real, jnp.zeros_like(real))
-    if dtype == bool:
+    if dtype == np.bool_:
         return value != 0
     if value.dtype != dtype and value.dtype.itemsize < 4:
         # Mosaic converts narrow types reliably only to their own 32-bit kind.

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxgpuops as jgo
+from jaxgpuops.eigen import reference
 from tests.helpers import assert_same, random, run
 from tests.matrices import hard_matrices, lapack_measures
 
@@ -35,6 +36,11 @@ def test_accuracy(n, dtype, implementation, x64):
 )
 def test_auto_takes_what_the_kernel_does_not(n, dtype, x64):
     check_accuracy(n, dtype, lambda a: jax.device_get(jgo.eigh(a)))
+
+
+def test_the_reference_takes_a_long_batch_in_parts(monkeypatch):
+    monkeypatch.setattr(reference, "LARGEST_BATCH", 100)
+    check_accuracy(5, "complex64", lambda a: jax.device_get(jgo.eigh(a)))
 
 
 def test_ones_just_past_a_size_class():

@@ -184,12 +184,13 @@ def padding_rows() -> Iterator[Row]:
     rows, positions, depth = shape = 256, 2048, 512
     x = _normal(shape, "bfloat16")
     lengths = np.random.default_rng(0).integers(positions // 2, positions + 1, rows, np.int32)
+    steps = np.arange(positions, dtype=np.int32)
 
     def where(x: jax.Array, lengths: jax.Array) -> jax.Array:
-        return jnp.where(jnp.arange(positions)[:, None] < lengths[:, None, None], x, 0)
+        return jnp.where(steps[None, :, None] < lengths[:, None, None], x, 0)
 
     def scatter(x: jax.Array, lengths: jax.Array) -> jax.Array:
-        return x.at[jnp.arange(rows)[:, None], lengths[:, None] + jnp.arange(positions)].set(
+        return x.at[np.arange(rows, dtype=np.int32)[:, None], lengths[:, None] + steps[None]].set(
             0, mode="drop"
         )
 

@@ -1,9 +1,14 @@
 """Eigendecomposition by `lax.linalg.eigh`, with this project's scaling, signs and NaN handling."""
 
+import functools
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+LARGEST_BATCH = 2**20  # cuSOLVER fails to size its workspace for 2.1 million 2 x 2 matrices.
 
 
 def _lower_triangle(a: jax.Array, strict: bool = False) -> jax.Array:
@@ -40,7 +45,7 @@ def eigh(a: jax.Array, *, triangle: str | None, vectors: bool) -> list[jax.Array
     largest = jnp.maximum(jnp.abs(a.real), jnp.abs(a.imag)).max((-2, -1), keepdims=True)
     exponent = jnp.clip(jnp.frexp(largest)[1], info.minexp, -info.minexp)
     up, down = (_power_of_two(e, largest.dtype) for e in (exponent, -exponent))
-    v, w = lax.linalg.eigh(hermitian(a * down, None), symmetrize_input=False)
+    v, w = _solve(hermitian(a * down, None))
 
     w = jnp.where(finite[..., 0], w * up[..., 0], np.nan)
     if not vectors:
@@ -49,6 +54,15 @@ def eigh(a: jax.Array, *, triangle: str | None, vectors: bool) -> list[jax.Array
     pivot = jnp.where(pivots, v, 0).sum(-2, keepdims=True)
     v = jnp.where(pivots, jnp.abs(pivot), v * jnp.sign(pivot).conj())
     return [w, jnp.where(finite, v, np.nan)]
+
+
+def _solve(a: jax.Array) -> tuple[jax.Array, jax.Array]:
+    solve = functools.partial(lax.linalg.eigh, symmetrize_input=False)
+    batch = math.prod(a.shape[:-2])
+    if not isinstance(batch, int) or batch <= LARGEST_BATCH:
+        return solve(a)
+    v, w = lax.map(solve, a.reshape(batch, *a.shape[-2:]), batch_size=LARGEST_BATCH)
+    return v.reshape(a.shape), w.reshape(a.shape[:-1])
 
 
 def _power_of_two(exponent: jax.Array, dtype: np.dtype) -> jax.Array:

@@ -33,6 +33,7 @@ class Result:
     ms: float
     peer: str
     peer_ms: float
+    peers_ms: Mapping[str, float]  # Every peer, the slower ones too.
     speedup: float
     target: float
     floor_ms: float
@@ -80,6 +81,7 @@ def _measure(row: Row, ceilings: Ceilings, earlier: Mapping[str, Result]) -> Res
         ms=ours.kernel_ms,
         peer=peer,
         peer_ms=peers[peer],
+        peers_ms=peers,
         speedup=speedup,
         target=row.target,
         floor_ms=floor,

@@ -8,7 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-LARGEST_BATCH = 2**20  # cuSOLVER fails to size its workspace for 2.1 million 2 x 2 matrices.
+# For one call of cuSOLVER, which fails to size its workspace for 2.1 million 2 x 2 matrices, or for
+# a million of 32 x 32.
+LARGEST_BATCH = 2**20
+MOST_ENTRIES = 2**28
 
 
 def _lower_triangle(a: jax.Array, strict: bool = False) -> jax.Array:
@@ -59,9 +62,9 @@ def eigh(a: jax.Array, *, triangle: str | None, vectors: bool) -> list[jax.Array
 def _solve(a: jax.Array) -> tuple[jax.Array, jax.Array]:
     solve = functools.partial(lax.linalg.eigh, symmetrize_input=False)
     batch = math.prod(a.shape[:-2])
-    if not isinstance(batch, int) or batch <= LARGEST_BATCH:
+    if not isinstance(a.size, int) or batch <= (part := min(LARGEST_BATCH, MOST_ENTRIES // a.shape[-1] ** 2 or 1)):
         return solve(a)
-    v, w = lax.map(solve, a.reshape(batch, *a.shape[-2:]), batch_size=LARGEST_BATCH)
+    v, w = lax.map(solve, a.reshape(batch, *a.shape[-2:]), batch_size=part)
     return v.reshape(a.shape), w.reshape(a.shape[:-1])
 
 

@@ -29,11 +29,10 @@ def step_instructions(problem: Problem, run: int, chunk: int) -> int:
 
 
 def registers(tiling: Tiling) -> int:
-    """The sums, most of a chunk's operands, and indices."""
-    operands = (
-        tiling.run + 2 * tiling.chunk if tiling.fences_taps else tiling.run // 4 + tiling.chunk // 2
-    )
-    return 24 + tiling.problem.sum_type.itemsize // 4 * (tiling.run + operands)
+    """For one thread, fitted to what ptxas reports. A fence keeps all of a chunk's factors live."""
+    if tiling.fences_taps:
+        return 12 + 2 * (tiling.run + tiling.chunk)
+    return 24 + tiling.problem.sum_type.itemsize // 4 * (tiling.run * 5 // 4 + tiling.chunk // 2)
 
 
 def bank_conflicts(tiling: Tiling) -> tuple[float, float]:

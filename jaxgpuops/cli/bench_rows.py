@@ -125,7 +125,7 @@ def rows_for_filter(
         return lambda x, kernel, y: jax.vjp(valid, x, kernel)[1](y)[operand]
 
     peers: dict[str, Function] = {"lax.conv": _lax_convolution}
-    if kernel.size <= 400:  # Past that, XLA splits the sum into many passes and takes minutes.
+    if kernel.size <= 2000:  # A thousand slices already take XLA half a minute to compile.
         peers["slices"] = _shifted_slices
     yield row(name, valid, [x, kernel], x, kernel, target=target, peers=peers)
 

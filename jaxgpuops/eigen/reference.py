@@ -62,7 +62,9 @@ def eigh(a: jax.Array, *, triangle: str | None, vectors: bool) -> list[jax.Array
 def _solve(a: jax.Array) -> tuple[jax.Array, jax.Array]:
     solve = functools.partial(lax.linalg.eigh, symmetrize_input=False)
     batch = math.prod(a.shape[:-2])
-    if not isinstance(a.size, int) or batch <= (part := min(LARGEST_BATCH, MOST_ENTRIES // a.shape[-1] ** 2 or 1)):
+    if not isinstance(a.size, int) or batch <= (
+        part := min(LARGEST_BATCH, MOST_ENTRIES // a.shape[-1] ** 2 or 1)
+    ):
         return solve(a)
     v, w = lax.map(solve, a.reshape(batch, *a.shape[-2:]), batch_size=part)
     return v.reshape(a.shape), w.reshape(a.shape[:-1])

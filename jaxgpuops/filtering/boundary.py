@@ -22,25 +22,37 @@ def _period(x: jax.Array, axis: int, boundary: str) -> jax.Array:
     return lax.concatenate([x, lax.rev(back, [axis])], axis)
 
 
+def ends(x: jax.Array, axis: int, first: int, last: int) -> jax.Array:
+    """`x` with its middle cut out along an axis, if it is long enough to have one."""
+    size = x.shape[axis]
+    if size <= first + last:
+        return x
+    return lax.concatenate(_outer_parts(x, axis, first, last), axis)
+
+
+def _outer_parts(x: jax.Array, axis: int, first: int, last: int) -> list[jax.Array]:
+    size = x.shape[axis]
+    return [lax.slice_in_dim(x, a, b, axis=axis) for a, b in ((0, first), (size - last, size))]
+
+
+def _reach(window: Window) -> int:
+    """The margins repeat only elements this close to an end."""
+    return max(window.low, window.high) + 1
+
+
 def _margins(x: jax.Array, axis: int, window: Window) -> list[jax.Array]:
     """What lies before the data along an axis, and what lies after it."""
-    size, (low, high, boundary) = x.shape[axis], window
-    if boundary == "nearest" or size == 1:
-        first, last = (lax.slice_in_dim(x, i, i + 1, axis=axis) for i in (0, size - 1))
+    low, high, boundary = window
+    if boundary == "nearest" or x.shape[axis] == 1:
+        first, last = _outer_parts(x, axis, 1, 1)
         return [jnp.repeat(first, low, axis), jnp.repeat(last, high, axis)]
-    # Only the ends matter. Dropping the middle keeps the transposes of these steps small.
-    reach = max(low, high) + 1
-    if isinstance(size, int) and size > 2 * reach:
-        x = lax.concatenate(jnp.split(x, [reach, size - reach], axis)[::2], axis)
+    x = ends(x, axis, _reach(window), _reach(window))
     period = _period(x, axis, boundary)
     start = -low % period.shape[axis]
     end = start + low + x.shape[axis] + high
     copies = [-(-end // period.shape[axis]) if a == axis else 1 for a in range(x.ndim)]
-    endless = jnp.tile(period, copies)
-    return [
-        lax.slice_in_dim(endless, a, b, axis=axis)
-        for a, b in ((start, start + low), (end - high, end))
-    ]
+    extended = lax.slice_in_dim(jnp.tile(period, copies), start, end, axis=axis)
+    return _outer_parts(extended, axis, low, high)
 
 
 def extend(x: jax.Array, windows: Sequence[Window | None], fill: np.ndarray) -> jax.Array:
@@ -54,11 +66,24 @@ def extend(x: jax.Array, windows: Sequence[Window | None], fill: np.ndarray) -> 
     return lax.pad(x, fill, constant)
 
 
-def fold(extended: jax.Array, windows: Sequence[Window | None]) -> jax.Array:
-    """The transpose of `extend` along the axes whose boundary repeats the data."""
-    repeating = [w if w and w.repeats_data else None for w in windows]
-    if not any(repeating):
-        return extended
-    zero = np.zeros((), extended.dtype)
-    data = lax.pad(extended, zero, [(-w.low, -w.high, 0) if w else (0, 0, 0) for w in repeating])
-    return jax.linear_transpose(lambda x: extend(x, repeating, zero), data)(extended)[0]
+def add_margins(x: jax.Array, extended: jax.Array, axis: int, window: Window) -> jax.Array:
+    """Adds the two margins of `extended` to the elements of `x` that they repeat."""
+    reach, size = _reach(window), x.shape[axis]
+    margins = _outer_parts(extended, axis, window.low, window.high)
+    like = ends(x, axis, reach, reach)
+    (sums,) = jax.linear_transpose(lambda x: _margins(x, axis, window), like)(margins)
+    if size <= 2 * reach:
+        return x + sums
+    # Two thin updates, which XLA makes in place.
+    for start, part in zip((0, size - reach), _outer_parts(sums, axis, reach, reach), strict=True):
+        part += lax.slice_in_dim(x, start, start + reach, axis=axis)
+        x = lax.dynamic_update_slice_in_dim(x, part, start, axis)
+    return x
+
+
+def fold(extended: jax.Array, axis: int, window: Window) -> jax.Array:
+    """The transpose of extending one axis."""
+    end = extended.shape[axis] - window.high
+    return add_margins(
+        lax.slice_in_dim(extended, window.low, end, axis=axis), extended, axis, window
+    )

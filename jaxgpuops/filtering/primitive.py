@@ -93,28 +93,42 @@ def _summing(windows: Sequence[Window | None], operand: Any, cotangent: jax.Arra
     return tuple(Window(0, 0) if w is None and size != outputs else w for w, size, outputs in sizes)
 
 
-def _data_cotangent(
+def _spread(
     cotangent: jax.Array, x: Any, kernel: jax.Array, windows: Windows, **params: Any
 ) -> jax.Array:
-    """The convolution of cotangent and filter, with its margins folded back onto the data."""
+    """The full convolution of cotangent and filter, less the margins that `windows` gives."""
     sliding = [axis for axis, window in enumerate(windows) if window]
     # Convolution commutes, so the smaller operand can be the one that slides.
     taps, outputs = (math.prod(a.shape[axis] for axis in sliding) for a in (kernel, cotangent))
     swap = isinstance(taps, int) and isinstance(outputs, int) and taps > outputs
     data, filter = (kernel, cotangent) if swap else (cotangent, kernel)
-    # A constant margin has no cotangent, so it is left out rather than computed and dropped.
-    kept = [Window(0, 0) if w and w.repeats_data else w for w in windows]
-    full = [
-        w and Window(n - 1 - w.low, n - 1 - w.high) for w, n in zip(kept, filter.shape, strict=True)
-    ]
-    (extended,) = correlation(
-        data,
-        lax.rev(filter, sliding),
-        windows=_summing(full, x, cotangent),
-        fill=_ZERO_FILL,
-        **params,
+    sizes = zip(windows, filter.shape, strict=True)
+    padding = _summing(
+        [w and Window(n - 1 - w.low, n - 1 - w.high) for w, n in sizes], x, cotangent
     )
-    return boundary.fold(extended, windows)
+    return correlation(data, lax.rev(filter, sliding), windows=padding, fill=_ZERO_FILL, **params)[
+        0
+    ]
+
+
+def _data_cotangent(
+    cotangent: jax.Array, x: Any, kernel: jax.Array, windows: Windows, **params: Any
+) -> jax.Array:
+    """What reaches the data itself, plus what reaches each margin that repeats it.
+
+    Margins are thin, so computing them apart costs far less than a padded copy would.
+    """
+    result = _spread(cotangent, x, kernel, windows, **params)
+    pending = {a: w for a, w in enumerate(windows) if w and w.repeats_data and (w.low or w.high)}
+    while pending:
+        uncut = tuple(Window(0, 0) if a in pending else w for a, w in enumerate(windows))
+        axis, window = pending.popitem()
+        near_ends = boundary.ends(cotangent, axis, window.low, window.high)
+        strip = _spread(near_ends, x, kernel, uncut, **params)
+        for other in pending.items():  # Corners count once, with the first axis that has them.
+            strip = boundary.fold(strip, *other)
+        result = boundary.add_margins(result, strip, axis, window)
+    return result
 
 
 def _transpose(

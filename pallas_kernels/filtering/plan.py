@@ -12,7 +12,11 @@ from pallas_kernels.filtering import cost
 from pallas_kernels.filtering.problem import Problem
 from pallas_kernels.filtering.tiling import Shape, Tiling
 
-TEAM_SIZES = 128, 256, 384  # The largest keeps a core busy when a 3-D halo leaves room for two teams.
+TEAM_SIZES = (
+    128,
+    256,
+    384,
+)  # The largest keeps a core busy when a 3-D halo leaves room for two teams.
 MAX_RUN = 32
 MAX_CHUNK = 33
 MAX_UNROLLED_PRODUCTS = 1100  # Of run x chunk. More is no faster, and slower to compile.
@@ -197,7 +201,12 @@ def ranked_tilings(problem: Problem, device: team.Device) -> tuple[str, list[Til
     sound = [layout for work, layout in layouts if work <= MAX_WASTE * least_work]
     kernel, tilings = "tiled", [layout for layout in sound if _fits(layout, device)]
     if not tilings:
-        pieced = (_in_pieces(layout, budget) for layout in sound if layout.team_size < max(TEAM_SIZES) for budget in PIECE_BYTES)
+        pieced = (
+            _in_pieces(layout, budget)
+            for layout in sound
+            if layout.team_size < max(TEAM_SIZES)
+            for budget in PIECE_BYTES
+        )
         fitting = {tiling: None for tiling in pieced if _fits(tiling, device)}
         kernel, tilings = "global", [t for tiling in fitting for t in _splits(tiling, device)]
     finalists = heapq.nsmallest(FINALISTS, tilings, key=lambda t: cost.cycles(t, device))

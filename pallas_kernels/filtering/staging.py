@@ -46,9 +46,8 @@ def _source_position(position: Value, axis: Axis) -> Value:
     if boundary == "wrap":
         if overhangs_far:
             return team.divide(position + team.round_up(axis.low, size), size)[1]
-        return position + jnp.where(
-            position < 0, size, jnp.where(position < size, 0, -size)
-        ).astype(position.dtype)
+        wrapped = jnp.where(position < size, position, position - size)
+        return jnp.where(position < 0, position + size, wrapped)
     edge_repeats = int(boundary == "reflect")
     period = 2 * (size - 1 + edge_repeats)
     position = jnp.maximum(position, -edge_repeats - position)
@@ -69,9 +68,7 @@ def _stage(
     index_type: np.dtype,
 ) -> None:
     source_strides = team.strides_of([axis.size for axis in axes])
-    bytes_suffice = source.dtype == target.dtype and not any(
-        np.asarray(fill, target.dtype).tobytes()
-    )
+    fills_zero = not any(np.asarray(fill, target.dtype).tobytes())
 
     def locate(axis: Axis, start: Value, step: Value) -> tuple[Value, Value]:
         position = _source_position(start + jnp.asarray(step, index_type), axis)
@@ -83,18 +80,19 @@ def _stage(
         for axis, start, step, stride in zip(axes, origin, row, source_strides, strict=False):
             position, inside = locate(axis, start, step)
             source_row, present = source_row + position * stride, present & inside
-        target_row, target_columns = (
-            team.flat_index(row, target_strides[:-1]),
-            columns * target_strides[-1],
-        )
-        if bytes_suffice:
-            ends = (source, source_row, source_columns), (target, target_row, target_columns)
+        target_row = team.flat_index(row, target_strides[:-1])
+        target_columns = columns * target_strides[-1]
+        ends = (source, source_row, source_columns), (target, target_row, target_columns)
+        filler = team.constant(fill, target.dtype)
+        if source.dtype != target.dtype:  # A conversion has to pass through registers.
+            values = member.load(source, source_row, in_box & present, offsets=source_columns)
+            values = team.select(present, team.convert(values, target.dtype), filler)
+            member.store(target, target_row, values, in_box, offsets=target_columns)
+        elif fills_zero:
             member.start_copy(*ends, in_box, present)
         else:
-            values = member.load(source, source_row, in_box & present, offsets=source_columns)
-            values = team.convert(values, target.dtype)
-            values = team.select(present, values, team.constant(fill, target.dtype))
-            member.store(target, target_row, values, in_box, offsets=target_columns)
+            member.start_copy(*ends, in_box & present, jnp.bool_(True))
+            member.store(target, target_row, filler, in_box & ~present, offsets=target_columns)
 
     sweep(member, box, copy)
 

@@ -33,23 +33,25 @@ def array(*shape, dtype=np.float32):
     ],
 )
 def test_where_auto_takes_the_reference(setting, reason):
-    assert reason in choose("f", "auto", setting, [array(3)], None)
+    assert reason in choose("f", "auto", setting, [array(3)], lambda: None)
 
 
 def test_where_a_kernel_runs():
-    assert choose("f", "auto", Setting("cuda", H100), [array(3)], None) == team.Target(H100)
-    assert choose("f", "pallas", Setting("cuda", None), [array(3)], None).device.capability == (
+    assert choose("f", "auto", Setting("cuda", H100), [array(3)], lambda: None) == team.Target(H100)
+    assert choose(
+        "f", "pallas", Setting("cuda", None), [array(3)], lambda: None
+    ).device.capability == (
         9,
         0,
     )
-    assert choose("f", "interpret", Setting("cuda", OLD_GPU), [array(3)], None).interpret
+    assert choose("f", "interpret", Setting("cuda", OLD_GPU), [array(3)], lambda: None).interpret
 
 
 def test_pallas_never_falls_back():
     with pytest.raises(ValueError, match="needs an NVIDIA GPU"):
         jgo.eigh(jax.device_put(np.eye(2), jax.devices("cpu")[0]), implementation="pallas")
     with pytest.raises(ValueError, match="Tesla T4"):
-        choose("f", "pallas", Setting("cuda", OLD_GPU), [array(3)], None)
+        choose("f", "pallas", Setting("cuda", OLD_GPU), [array(3)], lambda: None)
 
 
 @pytest.mark.parametrize("implementation", ["pallas", "interpret"])

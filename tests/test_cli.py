@@ -86,3 +86,10 @@ def test_bench_writes_json(tmp_path):
     assert main(["bench", "padding", "--json", str(tmp_path / "out.json")]) == 0
     (row,) = json.loads((tmp_path / "out.json").read_text())["rows"]
     assert row["error"] == 0 and row["peer"] in ("where", ".at[].set")
+
+
+@pytest.mark.parametrize(("name", "reason"), [("out", ".png"), ("nowhere/out.png", "No such file")])
+def test_a_bad_output_is_refused_before_the_work(name, reason, tmp_path, capsys):
+    assert main(["demo", "-o", str(tmp_path / name)]) == 1
+    printed = capsys.readouterr()
+    assert reason in printed.err and not printed.out

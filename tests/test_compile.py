@@ -56,9 +56,12 @@ def test_filters_past_2_to_the_31_elements():
         )
 
 
-def test_a_filters_gradients():
+@pytest.mark.parametrize("boundary", ["constant", "reflect"])
+def test_gradients_make_no_padded_copy(boundary):
     def gradients(x, kernel, y, **how):
-        return jax.vjp(functools.partial(jgo.correlate, mode="same", **how), x, kernel)[1](y)
+        return jax.vjp(
+            functools.partial(jgo.correlate, mode="same", boundary=boundary, **how), x, kernel
+        )[1](y)
 
     assert (
         temporary_bytes(gradients, (IMAGES, "float32"), ((7, 7), "float32"), (IMAGES, "float32"))
@@ -93,3 +96,12 @@ def test_masking_an_intermediate_array_is_in_place():
         return jgo.mask_padding(jax.numpy.exp(x), (lengths, lengths), (1, 2), **how)
 
     assert temporary_bytes(f, ((64, 999, 77), "float32"), ((64,), "int32")) < 4096
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex64"])
+def test_the_gradient_under_a_filter_longer_than_its_result(dtype):
+    def gradient(kernel, y, **how):
+        f = functools.partial(jgo.correlate, kernel=kernel, mode="valid", **how)
+        return jax.linear_transpose(f, jax.ShapeDtypeStruct((256, 256), dtype))(y)
+
+    assert temporary_bytes(gradient, ((230, 230), dtype), ((27, 27), dtype)) < 10**6

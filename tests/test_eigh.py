@@ -92,9 +92,9 @@ def test_bad_or_slow_neighbours_change_no_bit(any_implementation):
 
 @pytest.mark.parametrize("shape", [(0, 3, 3), (4, 0, 0)])
 def test_empty(shape, any_implementation):
-    w, v = jgo.eigh(np.zeros(shape, np.float32), implementation=any_implementation)
+    w, v = jgo.eigh(np.zeros(shape, np.complex64), implementation=any_implementation)
     assert (w.shape, v.shape) == (shape[:-1], shape)
-    gradient = jax.grad(lambda a: jgo.eigh(a, implementation=any_implementation)[1].sum())(v)
+    gradient = jax.grad(lambda a: jgo.eigh(a, implementation=any_implementation)[1].real.sum())(v)
     assert gradient.shape == shape
 
 

@@ -50,6 +50,16 @@ BAD_CALLS = [
     (lambda: jgo.mask_padding(X, 2, (0, 1)), ValueError, "lengths=2 does not match axis"),
     (lambda: jgo.mask_padding(np.uint8(X), 2, fill_value=-1), ValueError, "fill_value=-1.*uint8"),
     (lambda: jgo.explain(jgo.eigh, SQUARE, device="Z80"), ValueError, "device='Z80'.*H100"),
+    (
+        lambda: jgo.mask_padding(X.astype(jnp.float8_e4m3fn), 2, fill_value=np.inf),
+        ValueError,
+        "fill_value=inf",
+    ),
+    (
+        lambda: jgo.correlate(jnp.ones(jax.export.symbolic_shape("n")), K, "valid"),
+        ValueError,
+        "size n in x",
+    ),
     (lambda: jgo.explain(SQUARE), TypeError, "f must be a function"),
 ]
 

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.signal
 from jax.test_util import check_grads
 
 import jaxgpuops as jgo
@@ -124,3 +125,25 @@ def test_gradients_have_their_operands_types():
         jax.grad(lambda k: jgo.correlate(np.uint8([200, 100]), k).sum())(kernel),
         np.float32([300, 300]),
     )
+
+
+@pytest.mark.parametrize(
+    ("shape", "taps"),
+    [((100,), (40,)), ((100,), (60,)), ((9, 12), (7, 10)), ((30_100,), (30_011,))],
+)
+def test_nan_in_a_cotangent_reaches_only_its_window(shape, taps, implementation):
+    x, kernel = np.ones(shape, np.float32), np.ones(taps, np.float32)
+    cotangent = np.ones(np.subtract(shape, taps) + 1, np.float32)
+    cotangent.flat[1] = np.nan
+
+    def gradient(*operands, **how):
+        return pullback(*operands, mode="valid", **how)[0]
+
+    result = run(gradient, x, kernel, cotangent, implementation=implementation)
+    assert_same(result, scipy.signal.convolve(cotangent, kernel, method="direct"))
+
+
+def test_16_bit_margins_fold_in_float32():
+    x, kernel = np.ones(4, jnp.bfloat16), np.ones(2001, jnp.bfloat16)
+    dx, _ = pullback(x, kernel, x, mode="same", boundary="nearest")
+    assert_same(dx, np.array([3998, 4, 4, 3998], jnp.bfloat16))

@@ -139,3 +139,7 @@ def test_nested_lists_and_a_traced_fill():
     filled = jax.jit(lambda fill: jgo.convolve([1.0, 2.0], [1.0, 10.0], fill_value=fill))
     assert_same(filled(5.0), np.float32([51, 12, 25]))
     assert jax.grad(lambda fill: filled(fill).sum())(5.0) == 11
+
+
+def test_big_endian_data():
+    assert_same(jgo.convolve(np.array([1, 2], ">f4"), np.float32([1, 1])), np.float32([1, 3, 2]))

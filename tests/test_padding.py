@@ -65,6 +65,7 @@ def test_several_axes():
     "lengths",
     [
         np.int64([2**40, -(2**40)]),
+        [2**40, np.array(-(2**32) + 1)],
         np.uint32([2**32 - 1, 0]),
         np.uint8([200, 0]),
         np.int8([100, -9]),

@@ -129,3 +129,45 @@ def test_a_shared_filters_gradient_sums_over_devices(style):
             jax.jit(lambda x, kernel: gradient_of(functools.partial(f, x))(kernel))(x, TAPS),
             expected,
         )
+
+
+def test_debug_nans_reports_a_nan_that_an_operation_makes():
+    with jax.debug_nans(True), pytest.raises(FloatingPointError):
+        jgo.correlate(np.float32([np.inf, 1]), np.float32([0, 1]))
+
+
+def test_x64_turned_on_inside_jit(operation, any_implementation):
+    @jax.jit
+    def f(x):
+        with jax.enable_x64(True):
+            y = operation(x.astype(np.float64), implementation=any_implementation)
+            return (y - y.astype(np.float32).astype(np.float64)).astype(np.float32), y.astype(
+                np.float32
+            )
+
+    remainder, rounded = f(X)
+    assert_close(rounded, operation(X))
+    assert remainder.any() or operation is OPERATIONS["mask_padding"]
+
+
+@pytest.mark.parametrize(
+    "spec", [PartitionSpec("a"), PartitionSpec("a", "b"), PartitionSpec(None, "b")]
+)
+def test_a_triangles_gradient_on_an_explicit_mesh(spec):
+    f = gradient_of(lambda a: jgo.eigh(a, "U", False).eigenvectors)
+    expected = f(X)
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Explicit,) * 2, devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
+        assert_close(jax.jit(f)(jax.device_put(X, spec)), expected)
+
+
+def test_explain_knows_where_the_compiler_divides_the_work():
+    mesh, spec = mesh_of(AxisType.Auto), PartitionSpec("batch")
+    sharding = NamedSharding(mesh, spec)
+    mapped = jax.shard_map(jgo.eigvalsh, mesh=mesh, in_specs=spec, out_specs=spec)
+    for f, x, kernel in [
+        (jgo.eigvalsh, jax.device_put(X, sharding), "reference"),
+        (jax.jit(jgo.eigvalsh, in_shardings=sharding), X, "reference"),
+        (mapped, jax.device_put(X, sharding), "lane_jacobi"),
+    ]:
+        assert jgo.explain(f, x, device="H100")[0].kernel == kernel

@@ -11,6 +11,8 @@ import numpy as np
 
 
 def as_array(name: str, value: Any) -> jax.Array:
+    if isinstance(value, np.ndarray) and not value.dtype.isnative:  # As FITS files are read.
+        value = value.astype(value.dtype.newbyteorder())
     try:
         array = jnp.asarray(value)
     except (TypeError, ValueError, OverflowError) as error:
@@ -50,17 +52,22 @@ def as_axes(name: str, value: Any, ndim: int) -> tuple[int, ...]:
 def as_fill(value: Any, dtype: np.dtype) -> np.ndarray | jax.Array:
     """`fill_value` as a scalar of `dtype`: a NumPy one unless it is traced."""
     traced = isinstance(value, jax.core.Tracer)
-    fill = value if traced else np.asarray(value)
-    if fill.shape or not (fill.dtype == bool or jnp.issubdtype(fill.dtype, np.number)):
-        raise TypeError(f"fill_value={reprlib.repr(value)} is not a scalar; pass one number.")
+    fill = value if traced else np.asarray(None if isinstance(value, list | tuple) else value)
+    if fill.shape or not (fill.dtype == np.bool_ or jnp.issubdtype(fill.dtype, np.number)):
+        raise TypeError(
+            f"fill_value={reprlib.repr(value)} is not a scalar that an array can hold; "
+            "pass one float, or an integer of up to 64 bits."
+        )
     holds_fractions = jnp.issubdtype(dtype, np.inexact)
     if fill.dtype.kind == "c" and dtype.kind != "c":
         fits = False
     elif traced:
         fits = holds_fractions or not jnp.issubdtype(fill.dtype, np.inexact)
     else:
-        with np.errstate(invalid="ignore"):
-            fits = holds_fractions or fill.astype(dtype).item() == fill.item()
+        with np.errstate(invalid="ignore", over="ignore"):
+            held = fill.astype(dtype)
+        # Floats may round, but those with no infinity would turn a large value into NaN.
+        fits = np.isnan(held) == np.isnan(fill) if holds_fractions else held.item() == fill.item()
     if not fits:
         raise ValueError(
             f"fill_value={value!r} does not fit in {dtype}; use a value that does, or convert x."

@@ -1,7 +1,7 @@
 """Decides between an operation's kernel and its reference. Lowering and `explain` both ask here."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, get_args
 
 from jaxgpuops._core.arguments import check_choice
@@ -29,30 +29,30 @@ def choose(
     implementation: Implementation,
     setting: Setting,
     arrays: Sequence[Any],
-    unsupported: str | None,
+    unsupported: Callable[[], str | None],
 ) -> team.Target | str:
     """The kernel's target, or why to use the reference. `arrays` are operands and results."""
     if implementation == "reference":
         return 'implementation="reference"'
     if not all(isinstance(size, int) for array in arrays for size in array.shape):
-        unsupported = "the kernel needs fixed sizes, not symbolic ones"
+        obstacle: str | None = "the kernel needs fixed sizes, not symbolic ones"
     elif any(array.size == 0 for array in arrays):
         return "an array is empty, so there is nothing to launch"
+    else:
+        obstacle = unsupported()
 
     device = setting.device
-    if implementation != "interpret" and not unsupported:
+    if implementation != "interpret" and not obstacle:
         if setting.platform != "cuda":
-            unsupported = f"the kernel needs an NVIDIA GPU, and this runs on {setting.platform}"
+            obstacle = f"the kernel needs an NVIDIA GPU, and this runs on {setting.platform}"
         elif device and not device.supported:
-            unsupported = (
-                f"the kernel does not support {device.name} ({device.architecture}) on this JAX"
-            )
+            obstacle = f"there is no kernel for {device.name} ({device.architecture}) on this JAX"
 
-    if unsupported and implementation == "auto":
-        return unsupported
-    if unsupported:
+    if obstacle and implementation == "auto":
+        return obstacle
+    if obstacle:
         raise ValueError(
-            f'{name} can\'t use implementation="{implementation}": {unsupported}. '
+            f'{name} can\'t use implementation="{implementation}": {obstacle}. '
             'Use implementation="auto".'
         )
     if implementation == "auto":

@@ -9,6 +9,7 @@ import numpy as np
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
+from jaxgpuops._core import sharding
 from jaxgpuops._core.choice import Setting
 from jaxgpuops._core.operation import OperationPrimitive
 from jaxgpuops._core.table import format_table
@@ -39,19 +40,22 @@ class Explanation(tuple[Step, ...]):
 def _steps(jaxpr: Any, setting: Setting) -> Iterator[Step]:
     for equation in jaxpr.eqns:
         if not isinstance(equation.primitive, OperationPrimitive):
-            inner_setting = setting
-            if equation.primitive.name == "shard_map":
-                mesh, manual = equation.params["mesh"], equation.params["manual_axes"]
-                inner_setting = dataclasses.replace(
-                    setting, partitioned=set(mesh.axis_names) != set(manual)
-                )
+            shardings = equation.params.get("in_shardings", ())
+            divided = setting.partitioned or any(
+                getattr(s, "num_devices", 1) > 1 for s in shardings
+            )
             for inner in jaxprs_in_params(equation.params):
-                yield from _steps(inner, inner_setting)
+                yield from _steps(inner, dataclasses.replace(setting, partitioned=divided))
             continue
         operation = equation.primitive.operation
         avals = [variable.aval for variable in equation.invars]
         operands = ", ".join(f"{a.dtype}[{','.join(map(str, a.shape))}]" for a in avals)
-        decision = operation.decide(setting, avals, **equation.params)
+        here, mesh = setting, sharding.mesh_of(avals)
+        if not mesh.empty:
+            here = dataclasses.replace(
+                setting, partitioned=sharding.divides(mesh, mesh.manual_axes)
+            )
+        decision = operation.decide(here, avals, **equation.params)
         if isinstance(decision, str):
             yield Step(operation.name, operands, "reference", "", decision)
         else:
@@ -95,10 +99,6 @@ def explain(
     jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))  # As the compiler will.
 
     gpu = team.present_device() if device is None else team.named_device(device)
-    meshes = [variable.aval.sharding.mesh for variable in jaxpr.invars]
-    setting = Setting(
-        "cuda" if gpu else jax.default_backend(),
-        gpu,
-        partitioned=any(mesh.size > 1 for mesh in meshes),
-    )
+    mesh = sharding.mesh_of([variable.aval for variable in jaxpr.invars])
+    setting = Setting("cuda" if gpu else jax.default_backend(), gpu, partitioned=mesh.size > 1)
     return Explanation(_steps(jaxpr, setting))

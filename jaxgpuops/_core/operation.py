@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, xla
 
 from jaxgpuops._core import compat, sharding
 from jaxgpuops._core.choice import Implementation, Setting, choose
@@ -57,7 +57,7 @@ class Operation:
     @functools.cached_property
     def _primitive(self) -> Primitive:
         primitive = OperationPrimitive(self)
-        primitive.def_impl(self._run_eagerly)
+        primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
         primitive.def_abstract_eval(self._abstract_eval)
         batching.fancy_primitive_batchers[primitive] = self._batch
         ad.primitive_jvps[primitive] = self._differentiate
@@ -95,13 +95,8 @@ class Operation:
         params: dict[str, Any],
     ) -> team.Target | str:
         arrays = [*operands, *self.result_types(*operands, **params)]
-        return choose(
-            self.name, implementation, setting, arrays, self.unsupported(*operands, **params)
-        )
-
-    def _run_eagerly(self, *operands: jax.Array, **params: Any) -> list[jax.Array]:
-        with jax.disable_jit(False):  # Or this would call itself for ever.
-            return _jitted(self, **params)(*operands)
+        unsupported = functools.partial(self.unsupported, *operands, **params)
+        return choose(self.name, implementation, setting, arrays, unsupported)
 
     def _abstract_eval(
         self, *operands: Any, implementation: Implementation, **params: Any
@@ -167,7 +162,7 @@ class Operation:
         )
         decision = self.decide(setting, ctx.avals_in, implementation, **params)
         if isinstance(decision, str):
-            compute, settings = self.reference, _reference_settings(ctx.avals_in)
+            compute, settings = self.reference, _reference_settings([*ctx.avals_in, *ctx.avals_out])
         else:
             compute, settings = functools.partial(self.kernel, *decision), team.kernel_settings()
             ctx = compat.for_one_platform(ctx, platform)
@@ -175,10 +170,11 @@ class Operation:
             return sharding.lower_unsharded(functools.partial(compute, **params), ctx, operands)
 
 
-def _reference_settings(operands: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
+def _reference_settings(arrays: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
     """A kernel's, but with 64-bit types only where needed: they would break a symbolic export."""
-    huge = any(isinstance(x.size, int) and x.size >= 2**31 for x in operands)
-    return team.kernel_settings(x64=huge or jax.config.jax_enable_x64)
+    huge = any(isinstance(x.size, int) and x.size >= 2**31 for x in arrays)
+    wide = any(jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype for x in arrays)
+    return team.kernel_settings(x64=huge or wide or jax.config.jax_enable_x64)
 
 
 class OperationPrimitive(Primitive):
@@ -187,8 +183,3 @@ class OperationPrimitive(Primitive):
     def __init__(self, operation: Operation):
         super().__init__(f"jaxgpuops_{operation.name}")
         self.operation = operation
-
-
-@functools.lru_cache(maxsize=1024)
-def _jitted(operation: Operation, **params: Any) -> Callable[..., list[jax.Array]]:
-    return jax.jit(functools.partial(operation, **params))

@@ -1,7 +1,7 @@
 """Keeps meshes out of the operations: their kernels and references see plain arrays."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -10,6 +10,8 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxgpuops._core import compat
+
+_NO_MESH = AbstractMesh((), ())
 
 
 def vary_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:
@@ -22,17 +24,23 @@ def vary_alike(operands: Sequence[jax.Array]) -> list[jax.Array]:
     ]
 
 
+def mesh_of(avals: Sequence[Any]) -> AbstractMesh:
+    """The mesh of any that has one; a plain array's is empty."""
+    return next((a.sharding.mesh for a in avals if not a.sharding.mesh.empty), _NO_MESH)
+
+
 def result_aval(
     result: jax.ShapeDtypeStruct, operands: Sequence[Any], batch_axes: Sequence[int]
 ) -> Any:
     """The result's type: sharded as the operands are on batch axes, and replicated on the rest."""
     spec: list[Any] = [None] * result.ndim
+    used: set[str] = set()
     for operand in operands:
-        for axis, names in enumerate(operand.sharding.spec):
-            if axis in batch_axes and spec[axis] is None and names not in spec:
-                spec[axis] = names
-    mesh = max((operand.sharding.mesh for operand in operands), key=lambda mesh: not mesh.empty)
-    sharding = NamedSharding(mesh, PartitionSpec(*spec))
+        for axis, entry in enumerate(operand.sharding.spec):
+            names = set(jax.tree.leaves(entry))
+            if axis in batch_axes and spec[axis] is None and not names & used:
+                spec[axis], used = entry, used | names
+    sharding = NamedSharding(mesh_of(operands), PartitionSpec(*spec))
     # `update` keeps the varying axes, which a new ShapedArray would drop.
     return operands[0].update(
         shape=result.shape, dtype=result.dtype, sharding=sharding, weak_type=False
@@ -40,19 +48,24 @@ def result_aval(
 
 
 def shard_like(x: jax.Array, aval: Any) -> jax.Array:
-    """On a mesh with explicit axes, a cotangent must be sharded as its operand is."""
+    """On a mesh with explicit axes, reshards `x` as `aval` is."""
     return jax.reshard(x, aval.sharding) if aval.sharding.mesh.explicit_axes else x
+
+
+def divides(mesh: Any, manual_axes: Collection[str]) -> bool:
+    """Whether the compiler, and not shard_map alone, divides a program among this mesh."""
+    return mesh.size > math.prod(mesh.shape[name] for name in manual_axes)
 
 
 def is_partitioned(axis_context: Any) -> bool:
     if mesh := getattr(axis_context, "mesh", None):  # Inside shard_map.
-        return mesh.size > math.prod(mesh.shape[name] for name in axis_context.manual_axes)
+        return divides(mesh, axis_context.manual_axes)
     return axis_context.num_devices > 1
 
 
 def lower_unsharded(function: Callable[..., Any], ctx: Any, operands: Sequence[Any]) -> list[Any]:
     """Lowers `function` on types with no mesh, and leaves the partitioning to the compiler."""
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), ())), compat.check_varying_axes(False):
+    with jax.sharding.use_abstract_mesh(_NO_MESH), compat.check_varying_axes(False):
         plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
         results = mlir.lower_fun(function)(ctx.replace(avals_in=plain), *operands)
     return [

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxgpuops._core.table import format_table
 from jaxgpuops.cli import timing
 from jaxgpuops.cli.bench_rows import FAMILIES, Row
-from jaxgpuops.cli.errors import CommandError
+from jaxgpuops.cli.errors import CommandError, check_writable
 from jaxgpuops.cli.info import versions
 from pallas_kernels import team
 
@@ -114,8 +114,8 @@ def run(family: str | None, json_path: Path | None) -> None:
         raise CommandError(
             "it times GPU kernels, and needs a supported NVIDIA GPU; see `jaxgpuops info`."
         )
-    if json_path and not json_path.parent.is_dir():
-        raise CommandError(f"can't write {json_path}: its folder does not exist.")
+    if json_path:
+        check_writable(json_path)
     results: dict[str, Result] = {}
     with jax.enable_x64(True):
         ceilings = _ceilings(gpu)

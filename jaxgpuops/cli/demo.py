@@ -11,11 +11,12 @@ import numpy as np
 import jaxgpuops as jgo
 from jaxgpuops._core.choice import Implementation
 from jaxgpuops.cli import timing
-from jaxgpuops.cli.errors import CommandError
+from jaxgpuops.cli.errors import CommandError, check_writable
 from jaxgpuops.cli.orientation import analyse, pad_into_batch
 from pallas_kernels import team
 
 SAMPLES = "camera", "coins", "text"  # scikit-image ships these, so nothing is downloaded.
+FORMATS = ".png", ".jpg", ".pdf", ".svg"
 
 
 def _read(path: Path) -> np.ndarray:
@@ -24,10 +25,11 @@ def _read(path: Path) -> np.ndarray:
 
     try:
         with Image.open(path) as image:
-            grey = np.asarray(ImageOps.exif_transpose(image).convert("F"))
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        reason = getattr(error, "strerror", None) or "it is not an image that Pillow can decode"
-        raise CommandError(f"can't read {path}: {reason}.") from None
+            grey = np.asarray(ImageOps.exif_transpose(image).convert("F"), np.float64)
+    except Image.UnidentifiedImageError:
+        raise CommandError(f"can't read {path}: it is not an image that Pillow knows.") from None
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise CommandError.from_file("read", path, error) from None
     grey = np.nan_to_num(grey, posinf=0, neginf=0)
     return (grey - grey.min()) / (np.ptp(grey) or 1)
 
@@ -75,12 +77,7 @@ def _draw(
         label="degrees from horizontal",
     )
     figure.colorbar(shades, ax=grid[-1, 2], location="bottom")
-    try:
-        figure.savefig(output, dpi=90)
-    except (OSError, ValueError) as error:
-        raise CommandError(
-            f"can't write {output}: {getattr(error, 'strerror', None) or error}."
-        ) from None
+    figure.savefig(output, dpi=90)
 
 
 def run(paths: Sequence[Path], output: Path) -> None:
@@ -88,6 +85,9 @@ def run(paths: Sequence[Path], output: Path) -> None:
         raise CommandError('it needs the "demo" extra: pip install matplotlib pillow scikit-image')
     paths = paths or _samples()
     images = [_read(path) for path in paths]
+    if output.suffix.lower() not in FORMATS:
+        raise CommandError(f"can't write {output}: its name must end in {', '.join(FORMATS)}.")
+    check_writable(output)
     operands = jax.device_put(pad_into_batch(images))
     print(f"{len(images)} image(s), padded into a batch of shape {operands[0].shape}.")
 

@@ -9,9 +9,8 @@ from jax import lax
 
 from jaxgpuops.eigen.reference import hermitian, is_pivot
 
-FUSED_ORDER = (
-    8  # Up to here a product is elementwise work that fuses; cuBLAS is slow on tiny matrices.
-)
+# Up to here a product is elementwise work that fuses; cuBLAS is slow on tiny matrices.
+FUSED_ORDER = 8
 
 
 def _product(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -28,7 +27,7 @@ def _mixing(w: jax.Array, a_in_basis: jax.Array, da_in_basis: jax.Array) -> jax.
     """
     n, dtype = w.shape[-1], da_in_basis.dtype
     gaps = w[..., None, :] - w[..., :, None]
-    tolerance = 8 * n * jnp.finfo(w.dtype).eps * jnp.abs(w).max(-1, initial=0)[..., None, None]
+    tolerance = 8 * n * jnp.finfo(w.dtype).eps * jnp.abs(w).max(-1)[..., None, None]
     repeated = jnp.abs(gaps) <= tolerance
     gaps = jnp.where(repeated, 1, gaps).astype(dtype)
     blocks = jnp.where(repeated, a_in_basis, 0)

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxgpuops._core.choice import Implementation
 from jaxgpuops._core.operation import Operation
+from jaxgpuops._core.sharding import shard_like
 from jaxgpuops.eigen import derivative, reference
 from pallas_kernels import team
 from pallas_kernels.eigen import lane_jacobi
@@ -37,12 +38,14 @@ def _jvp(
     triangle: str | None,
     vectors: bool,
     implementation: Implementation,
-) -> tuple[list[jax.Array], list[jax.Array]]:
+) -> tuple[list[jax.Array], list[jax.Array | None]]:
     (a,), (da,) = primals, tangents
     w, v = eigendecomposition(a, triangle=triangle, vectors=True, implementation=implementation)
-    return [w, v] if vectors else [w], derivative.tangents(
-        a, da, w, v, triangle=triangle, vectors=vectors
-    )
+    results = [w, v] if vectors else [w]
+    if 0 in a.shape:
+        return results, [None] * len(results)
+    a, da = (shard_like(x, jax.typeof(v)) for x in (a, da))
+    return results, derivative.tangents(a, da, w, v, triangle=triangle, vectors=vectors)
 
 
 eigendecomposition = Operation(

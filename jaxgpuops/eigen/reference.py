@@ -14,20 +14,17 @@ LARGEST_BATCH = 2**20
 MOST_ENTRIES = 2**28
 
 
-def _lower_triangle(a: jax.Array, strict: bool = False) -> jax.Array:
-    return jnp.broadcast_to(np.tri(a.shape[-1], k=-strict, dtype=bool), a.shape)
-
-
 def hermitian(a: jax.Array, triangle: str | None) -> jax.Array:
     """The matrix that triangle "L" or "U" of `a` stands for; with None, the mean of the two."""
     adjoint = a.mT.conj()
     if triangle is None:
         return a / 2 + adjoint / 2
     lower, upper = (a, adjoint) if triangle == "L" else (adjoint, a)
-    diagonal = a.real.astype(a.dtype)
-    return jnp.where(
-        _lower_triangle(a, strict=True), lower, jnp.where(_lower_triangle(a), diagonal, upper)
+    square = (1,) * (a.ndim - 2) + a.shape[-2:]
+    row, column = (
+        lax.broadcasted_iota(np.int32, square, axis) for axis in (a.ndim - 2, a.ndim - 1)
     )
+    return jnp.where(row == column, a.real.astype(a.dtype), jnp.where(row > column, lower, upper))
 
 
 def is_pivot(v: jax.Array) -> jax.Array:
@@ -61,10 +58,10 @@ def eigh(a: jax.Array, *, triangle: str | None, vectors: bool) -> list[jax.Array
 
 def _solve(a: jax.Array) -> tuple[jax.Array, jax.Array]:
     solve = functools.partial(lax.linalg.eigh, symmetrize_input=False)
-    batch = math.prod(a.shape[:-2])
-    if not isinstance(a.size, int) or batch <= (
-        part := min(LARGEST_BATCH, MOST_ENTRIES // a.shape[-1] ** 2 or 1)
-    ):
+    if not isinstance(a.size, int):
+        return solve(a)
+    batch, part = math.prod(a.shape[:-2]), min(LARGEST_BATCH, MOST_ENTRIES // a.shape[-1] ** 2 or 1)
+    if batch <= part:
         return solve(a)
     v, w = lax.map(solve, a.reshape(batch, *a.shape[-2:]), batch_size=part)
     return v.reshape(a.shape), w.reshape(a.shape[:-1])

@@ -119,6 +119,12 @@ def _filtered_axes(x: jax.Array, kernel: jax.Array, axes: Any) -> tuple[int, ...
 
 
 def _window(axis: int, size: int, taps: int, mode: Mode, boundary: Boundary) -> Window:
+    takes_any_size = mode != "valid" and boundary == "constant"
+    if not isinstance(taps, int) or not (isinstance(size, int) or takes_any_size):
+        raise ValueError(
+            f"axis {axis} has size {size} in x and {taps} in kernel, and can't be filtered with "
+            "symbolic sizes; fix them, and leave only batch axes symbolic."
+        )
     if mode == "valid":
         if taps > size:
             raise ValueError(
@@ -133,6 +139,7 @@ def _window(axis: int, size: int, taps: int, mode: Mode, boundary: Boundary) -> 
             f"x is empty along axis {axis}, so boundary={boundary!r} has nothing to extend; "
             'use boundary="constant".'
         )
+    # An empty filter on empty data would have -1 outputs.
     return Window(taps - 1, taps - 1 if size or taps else 0, boundary)
 
 
@@ -159,7 +166,7 @@ def _filter(
     for axis, taps in zip(axes, kernel.shape, strict=True):
         windows[axis] = _window(axis, x.shape[axis], taps, mode, boundary)
 
-    fill = as_fill(fill_value if boundary == "constant" else 0, dtype)
+    fill = as_fill(fill_value if boundary == "constant" and kernel.size else 0, dtype)
     if isinstance(fill, jax.Array):
         # A traced fill is data, with a derivative of its own, so it takes a padded copy.
         wide = sum_type(x.dtype, kernel.dtype, dtype)

@@ -70,14 +70,14 @@ def add_margins(x: jax.Array, extended: jax.Array, axis: int, window: Window) ->
     """Adds the two margins of `extended` to the elements of `x` that they repeat."""
     reach, size = _reach(window), x.shape[axis]
     margins = _outer_parts(extended, axis, window.low, window.high)
-    like = ends(x, axis, reach, reach)
+    like = ends(x, axis, reach, reach).astype(extended.dtype)
     (sums,) = jax.linear_transpose(lambda x: _margins(x, axis, window), like)(margins)
     if size <= 2 * reach:
-        return x + sums
+        return (like + sums).astype(x.dtype)
     # Two thin updates, which XLA makes in place.
     for start, part in zip((0, size - reach), _outer_parts(sums, axis, reach, reach), strict=True):
-        part += lax.slice_in_dim(x, start, start + reach, axis=axis)
-        x = lax.dynamic_update_slice_in_dim(x, part, start, axis)
+        part += lax.slice_in_dim(x, start, start + reach, axis=axis).astype(part.dtype)
+        x = lax.dynamic_update_slice_in_dim(x, part.astype(x.dtype), start, axis)
     return x
 
 

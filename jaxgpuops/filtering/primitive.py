@@ -21,7 +21,7 @@ from jaxgpuops.filtering import boundary, reference
 from pallas_kernels import team
 from pallas_kernels.filtering import global_memory, tiled
 from pallas_kernels.filtering.plan import Plan, plan
-from pallas_kernels.filtering.problem import Window, describe, output_size, sum_type
+from pallas_kernels.filtering.problem import ABSENT, VOID, Window, describe, output_size, sum_type
 
 Windows = tuple[Window | None, ...]
 
@@ -101,14 +101,12 @@ def _spread(
     # Convolution commutes, so the smaller operand can be the one that slides.
     taps, outputs = (math.prod(a.shape[axis] for axis in sliding) for a in (kernel, cotangent))
     swap = isinstance(taps, int) and isinstance(outputs, int) and taps > outputs
-    data, filter = (kernel, cotangent) if swap else (cotangent, kernel)
+    # A NaN in a sliding cotangent must not meet the padding, or it would reach every element.
+    data, filter, outside = (kernel, cotangent, ABSENT) if swap else (cotangent, kernel, VOID)
     sizes = zip(windows, filter.shape, strict=True)
-    padding = _summing(
-        [w and Window(n - 1 - w.low, n - 1 - w.high) for w, n in sizes], x, cotangent
-    )
-    return correlation(data, lax.rev(filter, sliding), windows=padding, fill=_ZERO_FILL, **params)[
-        0
-    ]
+    padding = [w and Window(n - 1 - w.low, n - 1 - w.high, outside) for w, n in sizes]
+    params.update(windows=_summing(padding, x, cotangent), fill=_ZERO_FILL)
+    return correlation(data, lax.rev(filter, sliding), **params)[0]
 
 
 def _data_cotangent(
@@ -120,11 +118,12 @@ def _data_cotangent(
     """
     result = _spread(cotangent, x, kernel, windows, **params)
     pending = {a: w for a, w in enumerate(windows) if w and w.repeats_data and (w.low or w.high)}
+    unrounded = {**params, "dtype": sum_type(result.dtype)}  # Margins sum 16-bit floats too.
     while pending:
         uncut = tuple(Window(0, 0) if a in pending else w for a, w in enumerate(windows))
         axis, window = pending.popitem()
         near_ends = boundary.ends(cotangent, axis, window.low, window.high)
-        strip = _spread(near_ends, x, kernel, uncut, **params)
+        strip = _spread(near_ends, x, kernel, uncut, **unrounded)
         for other in pending.items():  # Corners count once, with the first axis that has them.
             strip = boundary.fold(strip, *other)
         result = boundary.add_margins(result, strip, axis, window)
@@ -143,6 +142,8 @@ def _transpose(
 ) -> list[jax.Array | None]:
     (cotangent,) = cotangents
     in_data = ad.is_undefined_primal(x)
+    if in_data and ad.is_undefined_primal(kernel):
+        raise ValueError("A correlation is not linear in x and kernel together; transpose in one.")
     operand, other = (x.aval, kernel) if in_data else (kernel.aval, x)
     if 0 in (*operand.shape, *other.shape, *cotangent.shape) and (in_data or fill == _ZERO_FILL):
         return [None, None]

@@ -5,6 +5,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxgpuops.filtering.boundary import extend
-from pallas_kernels.filtering.problem import Window, output_size
+from pallas_kernels.filtering.problem import ABSENT, Window, output_size
 
 UNROLLED_TAPS = 64  # Slices that XLA fuses into one pass. More are slow to compile.
 
@@ -24,33 +25,40 @@ def correlate(
     shape = tuple(map(output_size, x.shape, kernel.shape, windows))
     if 0 in (*shape, *kernel.shape):
         return jnp.zeros(shape, fill.dtype)
-    x, kernel = extend(x.astype(fill.dtype), windows, fill), kernel.astype(fill.dtype)
     sliding = [axis for axis, window in enumerate(windows) if window]
     taps, outputs = (tuple(s[axis] for axis in sliding) for s in (kernel.shape, shape))
+    present = None
+    if any(window and window.boundary == ABSENT for window in windows):
+        ones = jnp.ones([size if axis in sliding else 1 for axis, size in enumerate(x.shape)], bool)
+        present = extend(ones, windows, np.zeros((), bool))
+    x, kernel = extend(x.astype(fill.dtype), windows, fill), kernel.astype(fill.dtype)
 
     def cut(
-        array: jax.Array, flat_start: jax.Array, starts: Sequence[int], sizes: Sequence[int]
+        array: jax.Array, start: jax.Array, grid: Sequence[int], sizes: Sequence[int]
     ) -> jax.Array:
-        """The box of `sizes` on the sliding axes, at a flat index into the shape `starts`."""
-        corner, box = [jnp.zeros_like(flat_start)] * array.ndim, list(array.shape)
-        for axis, count, size in reversed(list(zip(sliding, starts, sizes, strict=True))):
-            flat_start, corner[axis] = flat_start // count, flat_start % count
+        """The box of `sizes` on the sliding axes, whose corner is at a flat index into `grid`."""
+        corner, box = [jnp.zeros_like(start)] * array.ndim, list(array.shape)
+        for axis, count, size in reversed(list(zip(sliding, grid, sizes, strict=True))):
+            start, corner[axis] = start // count, start % count
             box[axis] = size
         return lax.dynamic_slice(array, corner, box, allow_negative_indices=False)
 
-    tap_count, output_count = math.prod(taps), math.prod(outputs)
-    if isinstance(output_count, int) and (
-        not isinstance(tap_count, int) or tap_count > max(output_count, UNROLLED_TAPS)
-    ):
-        # Few outputs, as in a filter's gradient: each is one long sum.
-        sums = lax.map(
-            lambda o: (cut(x, o, outputs, taps) * kernel).sum(sliding, dtype=x.dtype),
-            jnp.arange(output_count),
-        )
-        return jnp.moveaxis(sums.reshape(outputs + sums.shape[1:]), range(len(sliding)), sliding)
+    def products(weights: jax.Array, *box: Any) -> jax.Array:
+        terms = cut(x, *box) * weights
+        return terms if present is None else jnp.where(cut(present, *box), terms, 0)
+
+    def one_output(output: jax.Array) -> jax.Array:
+        return products(kernel, output, outputs, taps).sum(sliding, dtype=x.dtype)
 
     def add_tap(tap: jax.Array, total: jax.Array) -> jax.Array:
-        return total + cut(x, tap, taps, outputs) * cut(kernel, tap, taps, [1] * len(taps))
+        return total + products(cut(kernel, tap, taps, [1] * len(taps)), tap, taps, outputs)
 
+    # Loop over whichever are fewer. Taps are symbolic where an export sums over its batch.
+    tap_count, output_count = math.prod(taps), math.prod(outputs)
+    if not isinstance(tap_count, int) or (
+        isinstance(output_count, int) and tap_count > max(output_count, UNROLLED_TAPS)
+    ):
+        sums = lax.map(one_output, jnp.arange(output_count))
+        return jnp.moveaxis(sums.reshape(outputs + sums.shape[1:]), range(len(sliding)), sliding)
     unroll = tap_count if tap_count <= UNROLLED_TAPS else UNROLLED_TAPS // 4
     return lax.fori_loop(0, tap_count, add_tap, jnp.zeros(shape, x.dtype), unroll=unroll)

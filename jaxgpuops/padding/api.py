@@ -53,7 +53,14 @@ def mask_padding(
 
 def _as_lengths(value: Any, x: jax.Array, axis: int) -> jax.Array:
     """As int32 or int64, clamped first wherever narrowing could wrap."""
-    lengths = as_array("lengths", value)
+    widest = jax.dtypes.canonicalize_dtype(np.int64)
+
+    def clamped(leaf: Any) -> Any:
+        on_host = isinstance(leaf, int | np.ndarray | np.integer)
+        wide = on_host and np.asarray(leaf).dtype in (np.int64, np.uint64)
+        return np.clip(leaf, 0, np.iinfo(widest).max).astype(widest) if wide else leaf
+
+    lengths = as_array("lengths", jax.tree.map(clamped, value))
     if lengths.size and not jnp.issubdtype(lengths.dtype, np.integer):
         raise TypeError(f"lengths has dtype {lengths.dtype}; pass integers.")
     if lengths.ndim > axis or lengths.shape != x.shape[: lengths.ndim]:
@@ -62,13 +69,7 @@ def _as_lengths(value: Any, x: jax.Array, axis: int) -> jax.Array:
             f"lengths has shape {lengths.shape}, but x has shape {x.shape} and axis is {axis}; "
             f"use shape {shapes}."
         )
-    widest = jax.dtypes.canonicalize_dtype(np.int64)
-    if isinstance(value, np.ndarray | np.integer) and value.dtype != lengths.dtype:
-        return jnp.asarray(
-            np.clip(value, 0, np.iinfo(widest).max), widest
-        )  # 64 bits, with x64 off.
     if lengths.dtype in (np.uint32, np.uint64):
-        return jnp.minimum(lengths, min(np.iinfo(widest).max, np.iinfo(lengths.dtype).max)).astype(
-            widest
-        )
+        largest = min(np.iinfo(widest).max, np.iinfo(lengths.dtype).max)
+        return jnp.minimum(lengths, largest).astype(widest)
     return lengths if lengths.dtype == np.int64 else lengths.astype(np.int32)

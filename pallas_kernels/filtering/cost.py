@@ -4,7 +4,7 @@ import collections
 import math
 
 from pallas_kernels import team
-from pallas_kernels.filtering.problem import VOID, Problem
+from pallas_kernels.filtering.problem import Problem
 from pallas_kernels.filtering.tiling import Shape, Tiling, sweep_of
 
 SCHEDULERS = 4  # Each issues one warp's instruction in a cycle.
@@ -64,7 +64,7 @@ def _taps_visited(tiling: Tiling) -> list[float]:
         tiling.problem.axes, tiling.tile, tiling.tiles, tiling.chunk_shape, strict=True
     ):
         useful = axis.taps * (axis.size + tile - 1) / (tile * tiles) + chunk - 1
-        skips = in_pieces and axis.boundary == VOID and axis.extended
+        skips = in_pieces and axis.has_void
         visited.append(min(axis.taps, useful) if skips else axis.taps)
     return visited
 

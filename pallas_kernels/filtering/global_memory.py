@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from pallas_kernels import team
 from pallas_kernels.filtering import runs
-from pallas_kernels.filtering.problem import VOID, Axis
+from pallas_kernels.filtering.problem import Axis
 from pallas_kernels.filtering.staging import stage_piece
 from pallas_kernels.filtering.tiling import Tiling
 from pallas_kernels.team import Buffer, Member, Value
@@ -21,7 +21,7 @@ from pallas_kernels.team import Buffer, Member, Value
 
 def _useful_taps(axis: Axis, origin: Value, tile: int, chunk: int) -> tuple[Value, Value]:
     """The range of taps, in whole chunks, outside which a tile meets only void."""
-    if axis.boundary != VOID or not axis.extended:
+    if not axis.has_void:
         return 0, axis.taps
     first = jnp.maximum(axis.low - origin - (tile - 1), 0)
     first = team.divide(first, chunk)[0] * chunk
@@ -52,12 +52,11 @@ def correlate(
                 first_tap.append(first + place * size)
                 # Loops over a fixed extent are cheaper, and those of one turn disappear.
                 whole = isinstance(end, int) and end % size == 0
-                extent.append(
-                    size if whole else jnp.minimum(end - first_tap[-1], size).astype("int32")
-                )
+                left = size if whole else jnp.minimum(end - first_tap[-1], size).astype("int32")
+                extent.append(left)
             member.barrier()  # The previous piece must be finished with.
-            stage_piece(member, tiling, data, filter, fill, origin, first_tap)
-            return runs.add_piece(member, tiling, extent, sums)
+            corner = stage_piece(member, tiling, data, filter, fill, origin, first_tap)
+            return runs.add_piece(member, tiling, corner, extent, sums)
 
         first_piece = jnp.asarray(split, tiling.index_type)
         sums = member.loop(

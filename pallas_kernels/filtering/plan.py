@@ -219,4 +219,4 @@ def plan(problem: Problem, device: team.Device) -> Plan:
     kernel, (tiling, *_) = ranked_tilings(problem, device)
     verb = "fits" if kernel == "tiled" else "exceeds"
     limit = device.max_shared_bytes // team.KIB
-    return Plan(kernel, tiling, f"the filter's footprint {verb} the {limit} KiB of shared memory")
+    return Plan(kernel, tiling, f"a tile's footprint {verb} the {limit} KiB of shared memory")

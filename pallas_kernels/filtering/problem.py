@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-# Zeros whose products may be skipped. A transpose pads with these, to line its terms up.
-VOID = "void"
+# Two boundaries that transposes pad with, only to line their terms up. Products with VOID may be
+# skipped. Those with ABSENT must be, at some cost, because 0 * NaN would put NaN where no term is.
+VOID, ABSENT = "void", "absent"
 REPEATING = "nearest", "reflect", "mirror", "wrap"
 
 
@@ -45,6 +46,10 @@ class Axis:
     @property
     def extended(self) -> bool:
         return self.low > 0 or self.high > 0
+
+    @property
+    def has_void(self) -> bool:
+        return self.extended and self.boundary in (VOID, ABSENT)
 
     @property
     def filter_size(self) -> int:

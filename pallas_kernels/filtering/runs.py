@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 
 from pallas_kernels import team
+from pallas_kernels.filtering.problem import ABSENT
 from pallas_kernels.filtering.staging import sweep
 from pallas_kernels.filtering.tiling import Tiling
 from pallas_kernels.team import Buffer, Member, Value
@@ -21,7 +22,20 @@ def _place(member: Member, tiling: Tiling) -> tuple[list[Value], list[Value]]:
     return tiling.place_of(jnp.minimum(member.team_rank, tiling.working_threads - 1))
 
 
-def add_piece(member: Member, tiling: Tiling, extent: Sequence[Value], sums: Value) -> Value:
+def _present(member: Member, tiling: Tiling, start: Sequence[Value], size: int) -> Value | None:
+    """Which of a window's elements are not absent, or None if the problem has no such thing."""
+    axes = tiling.problem.axes
+    gaps = [a for a, axis in enumerate(axes) if axis.extended and axis.boundary == ABSENT]
+    if not gaps:
+        return None
+    steps = member.arange(size, tiling.index_type)
+    inside = (team.in_range(start[a] + steps * (a == tiling.run_axis), axes[a].size) for a in gaps)
+    return functools.reduce(jnp.logical_and, inside)
+
+
+def add_piece(
+    member: Member, tiling: Tiling, corner: Sequence[Value], extent: Sequence[Value], sums: Value
+) -> Value:
     """Adds this thread's share of the staged taps, which number `extent` along each axis.
 
     Along the run's axis that must be whole chunks, or reach the filter's end. A tap is never
@@ -41,8 +55,15 @@ def add_piece(member: Member, tiling: Tiling, extent: Sequence[Value], sums: Val
         weights = member.load(
             member.scratch["piece"], filter_index, offsets=filter_offsets, width=width
         )
+        start = [c + o + t for c, o, t in zip(corner, outputs, first_tap, strict=True)]
+        present = _present(member, tiling, start, len(data_offsets))
         for shift, weight in enumerate(member.unstack(weights)[:count]):
-            sums = team.multiply_add(member.slice(window, shift, run), weight, sums)
+            added = team.multiply_add(member.slice(window, shift, run), weight, sums)
+            sums = (
+                added
+                if present is None
+                else team.select(member.slice(present, shift, run), added, sums)
+            )
             if tiling.fences_taps:
                 member.schedule_fence(sums)
         return sums

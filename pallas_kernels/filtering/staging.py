@@ -105,15 +105,19 @@ def stage_piece(
     fill: Any,
     first_output: Sequence[Value],
     first_tap: Sequence[Value],
-) -> None:
-    """Brings a piece of the filter and its footprint into shared memory, for the whole team."""
+) -> list[Value]:
+    """Brings a piece of the filter and its footprint into shared memory, for the whole team.
+
+    Returns the position in the data of the footprint's first corner.
+    """
     axes = tiling.problem.axes
     places = list(zip(axes, first_output, first_tap, strict=True))
+    corner = [0 if axis.shares_data else o + t - axis.low for axis, o, t in places]
     _stage(
         member,
         source=data,
         axes=axes,
-        origin=[0 if axis.shares_data else o + t - axis.low for axis, o, t in places],
+        origin=corner,
         box=tiling.footprint,
         target=member.scratch["footprint"],
         target_strides=team.strides_of(tiling.padded_footprint),
@@ -133,3 +137,4 @@ def stage_piece(
     )
     member.finish_copies()
     member.barrier()
+    return corner

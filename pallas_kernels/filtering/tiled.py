@@ -23,8 +23,8 @@ def correlate(
     def body(member: Member, data: Buffer, filter: Buffer, out: Buffer) -> None:
         tile = team.unravel(member.league_rank.astype(tiling.index_type), tiling.tiles)
         origin = [index * size for index, size in zip(tile, tiling.tile, strict=True)]
-        stage_piece(member, tiling, data, filter, fill, origin, first_tap=[0] * len(origin))
-        sums = runs.add_piece(member, tiling, tiling.piece, runs.zeros(member, tiling))
+        corner = stage_piece(member, tiling, data, filter, fill, origin, [0] * len(origin))
+        sums = runs.add_piece(member, tiling, corner, tiling.piece, runs.zeros(member, tiling))
         runs.write_tile(member, tiling, sums, out, 0, origin)
 
     return team.launch(

@@ -27,6 +27,7 @@ def test_the_analysis_finds_the_angle_of_stripes_whatever_they_are_batched_with(
     np.testing.assert_allclose(coherence[0, :50], alone[0], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_demo_on_a_colour_image_and_a_16_bit_one(tmp_path, capsys):
     Image.fromarray(np.uint8(255 * stripes((40, 30), 45))).convert("RGBA").save(tmp_path / "a.png")
     Image.fromarray(np.uint16(60_000 * stripes((20, 50), 0))).save(tmp_path / "b.tif")

@@ -26,7 +26,9 @@ def check_accuracy(n, dtype, solve):
 
 @pytest.mark.races
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("n", range(1, 9))
+@pytest.mark.parametrize(
+    "n", [1, 2, 3, *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 9))]
+)
 def test_accuracy(n, dtype, implementation, x64):
     check_accuracy(n, dtype, lambda a: run(jgo.eigh, a, implementation=implementation))
 

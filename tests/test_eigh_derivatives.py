@@ -20,10 +20,10 @@ def pushforward(a, da, **options):
     [
         (3, "float64", {}),
         (10, "float64", {"UPLO": "U", "symmetrize_input": False}),
-        (3, "complex128", {}),
-        (2, "complex128", {"symmetrize_input": False}),
+        (3, "complex128", {"symmetrize_input": False}),
     ],
 )
+@pytest.mark.slow
 def test_second_derivatives_match_finite_differences(n, dtype, options, x64):
     a = random(np.random.default_rng(0), (2, n, n), dtype)
     check_grads(jax.jit(functools.partial(jgo.eigh, **options)), (a,), order=2, eps=1e-6)

@@ -87,6 +87,7 @@ def test_the_centre_of_an_even_correlation(any_implementation):
     assert_same(result, np.int32([10, 21, 32, 43]))
 
 
+@pytest.mark.slow
 def test_a_filter_as_large_as_the_image(implementation):
     ones = np.ones((300, 300), np.float32)
     overlap = np.minimum(np.arange(1, 600), np.arange(599, 0, -1))

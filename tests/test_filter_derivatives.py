@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.signal
 from jax.test_util import check_grads
 
 import jaxgpuops as jgo
@@ -93,6 +92,7 @@ def test_the_gradient_of_a_vmap_sums_over_what_was_shared(in_axes, implementatio
     [("float64", "float64"), ("complex128", "complex128"), ("float64", "complex128")],
 )
 @pytest.mark.parametrize("options", [{"boundary": "reflect"}, {"fill_value": 1.5}])
+@pytest.mark.slow
 def test_second_derivatives_match_finite_differences(data, filter, options, x64):
     rng = np.random.default_rng(0)
     operands = random(rng, (2, 6), data), random(rng, (4,), filter)
@@ -140,7 +140,12 @@ def test_nan_in_a_cotangent_reaches_only_its_window(shape, taps, implementation)
         return pullback(*operands, mode="valid", **how)[0]
 
     result = run(gradient, x, kernel, cotangent, implementation=implementation)
-    assert_same(result, scipy.signal.convolve(cotangent, kernel, method="direct"))
+    expected = np.zeros_like(x)
+    for corner in np.ndindex(cotangent.shape):
+        expected[tuple(slice(c, c + n) for c, n in zip(corner, taps, strict=True))] += cotangent[
+            corner
+        ]
+    assert_same(result, expected)
 
 
 def test_16_bit_margins_fold_in_float32():

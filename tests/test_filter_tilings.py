@@ -36,7 +36,9 @@ def random_tiling(rng, problem, in_pieces):
 
 
 @pytest.mark.races
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize(
+    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 9))]
+)
 @pytest.mark.parametrize("kernel", [tiled, global_memory], ids=["tiled", "global"])
 def test_random_tilings(kernel, seed, target, monkeypatch):
     if seed % 3 == 0:

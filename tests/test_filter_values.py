@@ -14,6 +14,7 @@ from tests.helpers import assert_same, random, run, whole_numbers
 
 
 @pytest.mark.parametrize("seed", range(14))
+@pytest.mark.slow
 def test_random_geometry(seed, implementation):
     rng = np.random.default_rng(seed)
     shape, taps, options = filter_oracle.random_geometry(rng)
@@ -48,6 +49,7 @@ def test_boundaries_are_scipys_over_several_tiles(boundary, implementation):
 
 
 @pytest.mark.parametrize("boundary", list(BOUNDARIES)[1:])
+@pytest.mark.slow
 def test_a_boundary_extends_as_far_as_the_filter_needs(boundary, implementation):
     rng = np.random.default_rng(0)
     x, kernel = whole_numbers(rng, (1, 2, 3)), whole_numbers(rng, (3, 7, 14))
@@ -69,6 +71,7 @@ def test_a_boundary_extends_as_far_as_the_filter_needs(boundary, implementation)
         ("float64", "float64", "float16", "float16"),
     ],
 )
+@pytest.mark.slow
 def test_types(data, filter, preferred, result, implementation, x64):
     rng = np.random.default_rng(0)
     x, kernel = random(rng, (9, 37), data), random(rng, (2, 3), filter)

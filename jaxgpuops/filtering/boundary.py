@@ -72,13 +72,14 @@ def add_margins(x: jax.Array, extended: jax.Array, axis: int, window: Window) ->
     margins = _outer_parts(extended, axis, window.low, window.high)
     like = ends(x, axis, reach, reach).astype(extended.dtype)
     (sums,) = jax.linear_transpose(lambda x: _margins(x, axis, window), like)(margins)
+    updated = (like + sums).astype(x.dtype)
     if size <= 2 * reach:
-        return (like + sums).astype(x.dtype)
-    # Two thin updates, which XLA makes in place.
-    for start, part in zip((0, size - reach), _outer_parts(sums, axis, reach, reach), strict=True):
-        part += lax.slice_in_dim(x, start, start + reach, axis=axis).astype(part.dtype)
-        x = lax.dynamic_update_slice_in_dim(x, part.astype(x.dtype), start, axis)
-    return x
+        return updated
+    # Two thin updates, which XLA makes in place if it can't fuse them with the reads before.
+    x, updated = lax.optimization_barrier((x, updated))
+    first, last = _outer_parts(updated, axis, reach, reach)
+    x = lax.dynamic_update_slice_in_dim(x, first, 0, axis)
+    return lax.dynamic_update_slice_in_dim(x, last, size - reach, axis)
 
 
 def fold(extended: jax.Array, axis: int, window: Window) -> jax.Array:

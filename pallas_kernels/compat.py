@@ -9,7 +9,7 @@ from jax.extend import backend
 
 _BEFORE_0_11 = jax.__version_info__ < (0, 11)
 
-# Mosaic emitted Hopper's instructions unconditionally before 0.11.
+# Before 0.11, compiling for an older GPU aborts the process.
 OLDEST_CAPABILITY = (9, 0) if _BEFORE_0_11 else (8, 0)
 
 # 0.12 refuses an input that inline code may write; earlier versions have no way to say so.

@@ -5,11 +5,13 @@ import functools
 import jax
 from jax.experimental import topologies
 
-H100 = """
+HOPPER = 9, 0
+
+DESCRIPTION = """
 platform_name: "CUDA"
-device_description_str: "NVIDIA H100 80GB HBM3"
+device_description_str: "NVIDIA GPU"
 gpu_device_info {
-  cuda_compute_capability { major: 9 }
+  cuda_compute_capability { major: %d minor: %d feature_extension: %s }
   core_count: 132
   fpus_per_core: 128
   clock_rate_ghz: 1.98
@@ -32,16 +34,17 @@ gpu_device_info {
 
 
 @functools.cache
-def _device():
+def _device(capability):
     if jax.default_backend() == "gpu":
         return jax.devices()[0]
+    features = "ACCELERATED_FEATURES" if capability >= HOPPER else "NONE"
     return topologies.get_topology_desc(
-        platform="cuda", target_config=H100, topology="1x1x1"
+        platform="cuda", target_config=DESCRIPTION % (*capability, features), topology="1x1x1"
     ).devices[0]
 
 
-def compile_for_gpu(f, *operands, **jit_options):
+def compile_for_gpu(f, *operands, capability=HOPPER, **jit_options):
     """Each operand is a (shape, dtype) pair."""
-    sharding = jax.sharding.SingleDeviceSharding(_device())
+    sharding = jax.sharding.SingleDeviceSharding(_device(capability))
     specs = [jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for shape, dtype in operands]
     return jax.jit(f, **jit_options).lower(*specs).compile()

@@ -2,11 +2,16 @@
 
 import functools
 import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import pytest
 
 import jaxgpuops as jgo
+from pallas_kernels import team
 from tests.offline import compile_for_gpu
 
 pytestmark = pytest.mark.skipif(
@@ -105,3 +110,16 @@ def test_the_gradient_under_a_filter_longer_than_its_result(dtype):
         return jax.linear_transpose(f, jax.ShapeDtypeStruct((256, 256), dtype))(y)
 
     assert temporary_bytes(gradient, ((230, 230), dtype), ((27, 27), dtype)) < 10**6
+
+
+@pytest.mark.parametrize("name", ["A100", "L4", "B200", "RTX 5090"])
+def test_other_supported_gpus(name):
+    if not team.named_device(name).supported:
+        pytest.skip("this JAX has no kernels for it")
+    # One process compiles for one architecture only.
+    command = [sys.executable, "-m", "tests.other_gpu", name]
+    environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
+    assert (
+        subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1]).strip()
+        == b"4 kernels"
+    )

@@ -19,7 +19,7 @@ from pallas_kernels import team
 from pallas_kernels.eigen.plan import Plan
 from pallas_kernels.team import Buffer, Member, Value
 
-MAX_SWEEPS = 30  # Convergence is quadratic; no test matrix needs more than a third of these.
+MAX_SWEEPS = 30  # Convergence is quadratic, so this is only a guard against a hang.
 
 Symmetric = dict[tuple[int, int], Value]  # Entry (i, j), for i <= j.
 
@@ -118,11 +118,8 @@ def _diagonalise(
 ) -> tuple[list[Value], list[Value], Value]:
     """Unsorted values, their vectors, and whether they converged."""
     n = plan.order
-    columns = (
-        [member.stack(list(map(jnp.asarray, row))) for row in np.eye(n, dtype=plan.dtype)]
-        if plan.vectors
-        else []
-    )
+    identity = np.eye(n if plan.vectors else 0, dtype=plan.dtype)
+    columns = [member.stack(list(map(jnp.asarray, column))) for column in identity]
     negligible = sum(x * x for x in matrix.values()) * (np.finfo(plan.dtype).eps / 2) ** 2
 
     def unfinished(state: State) -> Value:

@@ -1,4 +1,7 @@
-"""A rough model of a tiling's time, in cycles of one Hopper core. It only has to rank tilings."""
+"""A rough model of a tiling's time, in cycles of one Hopper core. It only has to rank tilings.
+
+Its constants are fitted to timings of a few hundred tilings on an H200.
+"""
 
 import collections
 import math
@@ -10,7 +13,7 @@ from pallas_kernels.filtering.tiling import Shape, Tiling, sweep_of
 SCHEDULERS = 4  # Each issues one warp's instruction in a cycle.
 BANKS = 32
 LINE_BYTES = 128
-TORN_ROW_BYTES = 64
+TORN_ROW_BYTES = 64  # Extra traffic for a row of outputs that ends inside a sector.
 CACHE_BYTES_PER_CYCLE = 32  # From L2 to one core.
 MEMORY_BYTES_PER_CYCLE = 17  # From device memory, for each core.
 STAGING_LATENCY = 2000  # A piece's trip from device memory, with its barriers.
@@ -115,9 +118,8 @@ def cycles(tiling: Tiling, device: team.Device, conflicts: tuple[float, float] =
     )
     writing = 2 * run
     if not tiling.stores_directly:
-        writing += sweep_of(tiling.tile, tiling.team_size).instructions * (
-            1 + math.prod(tiling.tap_threads) // 2
-        )
+        passes = 1 + math.prod(tiling.tap_threads) // 2
+        writing += passes * sweep_of(tiling.tile, tiling.team_size).instructions
     per_step = step_instructions(problem, run, chunk)
     issue = warps * (steps * per_step + own_pieces * (staging + 30) + writing + 40) / SCHEDULERS
 
@@ -130,7 +132,6 @@ def cycles(tiling: Tiling, device: team.Device, conflicts: tuple[float, float] =
     read += _bytes_moved(tiling.filter_box, problem.filter_shape, problem.filter_type.itemsize)
     written = _bytes_moved(tiling.tile, problem.result_shape, problem.result_type.itemsize)
     cache = (own_pieces * read + written) / CACHE_BYTES_PER_CYCLE
-    # A row that ends inside a sector makes the memory read that sector before writing it.
     torn_rows = math.prod(tiling.tile[:-1]) * (tiling.tiles[-1] > 1)
     moved = problem.total_bytes / policy.league_size + torn_rows * TORN_ROW_BYTES
     memory = moved / MEMORY_BYTES_PER_CYCLE

@@ -118,6 +118,9 @@ class Tiling:
         }
         return team.TeamPolicy(self.splits * math.prod(self.tiles), self.team_size, scratch)
 
+    def fits(self, device: team.Device) -> bool:
+        return self.policy.shared_bytes <= device.max_shared_bytes
+
     @property
     def index_type(self) -> np.dtype:
         problem = self.problem

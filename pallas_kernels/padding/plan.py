@@ -10,7 +10,7 @@ import numpy as np
 from pallas_kernels import team
 
 TEAM_SIZE = 256
-STEPS = 4  # Vectors for each thread.
+STEPS = 4  # Vectors for each thread, so that a team with nothing to write still covers 16 KiB.
 
 
 @dataclasses.dataclass(frozen=True)

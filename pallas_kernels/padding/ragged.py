@@ -42,9 +42,8 @@ def mask(
             for step in range(STEPS)
         ]
         # All the look-ups come first, so that their loads overlap.
-        for start, (place, padding_start, value) in zip(
-            starts, list(map(look_up, starts)), strict=True
-        ):
+        vectors = [(start, *look_up(start)) for start in starts]
+        for start, place, padding_start, value in vectors:
             all_padding = (place >= padding_start) & (place + width <= row_size) & (start < x.size)
             member.store(x, start, value, all_padding, offsets=range(width), width=width)
             straddles = ~all_padding & (place + width > padding_start)

@@ -1,0 +1,24 @@
+"""`python -m tests.other_gpu NAME` compiles every kernel as "auto" would on that GPU."""
+
+import sys
+
+from jax.experimental.mosaic.gpu import core, utils
+
+import jaxgpuops as jgo
+from pallas_kernels import team
+from tests.offline import compile_for_gpu
+
+
+def everything(x, small, large):
+    x = jgo.convolve(jgo.mask_padding(x, 77), small, "same")
+    return jgo.eigh(jgo.convolve(x, large, "same").reshape(-1, 3, 3))
+
+
+if __name__ == "__main__":
+    device = team.named_device(sys.argv[1])
+    # Mosaic reads the architecture off the default device, as the planner does.
+    core._infer_arch = utils._infer_arch = lambda: device.capability
+    team.present_device = lambda: device
+    operands = ((300, 300), "float32"), ((5, 5), "float32"), ((200, 200), "float32")
+    compiled = compile_for_gpu(everything, *operands, capability=device.capability)
+    print(compiled.as_text().count('custom_call_target="mosaic_gpu'), "kernels")

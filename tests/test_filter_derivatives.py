@@ -131,6 +131,7 @@ def test_gradients_have_their_operands_types():
     ("shape", "taps"),
     [((100,), (40,)), ((100,), (60,)), ((9, 12), (7, 10)), ((30_100,), (30_011,))],
 )
+@pytest.mark.races
 def test_nan_in_a_cotangent_reaches_only_its_window(shape, taps, implementation):
     x, kernel = np.ones(shape, np.float32), np.ones(taps, np.float32)
     cotangent = np.ones(np.subtract(shape, taps) + 1, np.float32)

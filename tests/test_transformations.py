@@ -141,13 +141,11 @@ def test_x64_turned_on_inside_jit(operation, any_implementation):
     def f(x):
         with jax.enable_x64(True):
             y = operation(x.astype(np.float64), implementation=any_implementation)
-            return (y - y.astype(np.float32).astype(np.float64)).astype(np.float32), y.astype(
-                np.float32
-            )
+            return jax.lax.bitcast_convert_type(y, np.uint32)
 
-    remainder, rounded = f(X)
-    assert_close(rounded, operation(X))
-    assert remainder.any() or operation is OPERATIONS["mask_padding"]
+    result = np.asarray(f(X)).view(np.float64)[..., 0]
+    with jax.enable_x64(True):
+        np.testing.assert_allclose(result, operation(X.astype(np.float64)), atol=1e-13, rtol=0)
 
 
 @pytest.mark.parametrize(

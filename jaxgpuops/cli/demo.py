@@ -68,7 +68,6 @@ def _draw(
         axes[2].set_title("coherence")
         for axis in axes:
             axis.set_axis_off()
-            axis.set_anchor("N")
     figure.colorbar(
         hues,
         ax=grid[-1, 1],

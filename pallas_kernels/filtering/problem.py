@@ -5,6 +5,7 @@ summed, as in a filter's gradient, is one with a single output.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -82,18 +83,18 @@ class Problem:
     def filter_shape(self) -> tuple[int, ...]:
         return tuple(axis.filter_size for axis in self.axes)
 
-    @property
+    @functools.cached_property
     def result_shape(self) -> tuple[int, ...]:
         return tuple(axis.outputs for axis in self.axes)
 
-    @property
+    @functools.cached_property
     def sum_type(self) -> np.dtype:
         taps = math.prod(axis.taps for axis in self.axes)
         if self.result_type == np.bool_ and taps >= 2**32:
             return np.dtype(np.int64)  # The count of true products must not wrap to zero.
         return sum_type(self.data_type, self.filter_type, self.result_type)
 
-    @property
+    @functools.cached_property
     def total_bytes(self) -> int:
         return (
             math.prod(self.data_shape) * self.data_type.itemsize

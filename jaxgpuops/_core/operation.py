@@ -51,13 +51,17 @@ class Operation:
     transpose: Callable[..., Sequence[jax.Array | None]] | None = None
     # (*operands) -> why there is no kernel for them, or None.
     unsupported: Callable[..., str | None] = lambda *operands, **params: None
+    # (device, *operands) -> why "auto" should leave them to the reference, or None.
+    slower: Callable[..., str | None] = lambda device, *operands, **params: None
+    # Params that only `jvp` and `transpose` read. An eager call gets None, and so compiles once.
+    rule_params: tuple[str, ...] = ()
     # Whether a leading axis of one broadcasts, so that vmap needn't copy an unmapped operand.
     broadcasts: bool = False
 
     @functools.cached_property
     def _primitive(self) -> Primitive:
         primitive = OperationPrimitive(self)
-        primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
+        primitive.def_impl(self._run_eagerly)
         primitive.def_abstract_eval(self._abstract_eval)
         batching.fancy_primitive_batchers[primitive] = self._batch
         ad.primitive_jvps[primitive] = self._differentiate
@@ -74,6 +78,10 @@ class Operation:
             *sharding.vary_alike(operands), implementation=implementation, **params
         )
 
+    def _run_eagerly(self, *operands: jax.Array, **params: Any) -> list[jax.Array]:
+        params.update(dict.fromkeys(self.rule_params))
+        return xla.apply_primitive(self._primitive, *operands, **params)
+
     def decide(
         self,
         setting: Setting,
@@ -85,6 +93,8 @@ class Operation:
         choice = self._choose(setting, operands, implementation, params)
         if isinstance(choice, str):
             return choice
+        if implementation == "auto" and (why := self.slower(choice.device, *operands, **params)):
+            return why
         return self.plan(choice.device, *operands, **params), choice
 
     def _choose(

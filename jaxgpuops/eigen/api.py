@@ -1,14 +1,17 @@
 """`eigh` and `eigvalsh`."""
 
+import operator
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgpuops._core.arguments import as_array, check_choice
+from jaxgpuops._core.arguments import check_choice
 from jaxgpuops._core.choice import Implementation, check_implementation
 from jaxgpuops._core.compat import EighResult
+from jaxgpuops.eigen import generalised
+from jaxgpuops.eigen.arguments import as_matrices, as_sizes
 from jaxgpuops.eigen.primitive import eigendecomposition
 
 
@@ -17,6 +20,9 @@ def eigh(
     UPLO: Literal["L", "U"] | None = None,
     symmetrize_input: bool = True,
     *,
+    b: Any = None,
+    sizes: Any = None,
+    subset_by_index: tuple[int, int] | None = None,
     implementation: Implementation = "auto",
 ) -> EighResult:
     """Eigenvalues and eigenvectors of a batch of symmetric or Hermitian matrices.
@@ -27,13 +33,19 @@ def eigh(
         a: An array of shape `(..., n, n)`. Integers become floats.
         UPLO: With `symmetrize_input=False`, the triangle to read: "L" (the default) or "U".
         symmetrize_input: Whether to decompose the mean of `a` and its conjugate transpose.
+        b: Positive definite matrices, for the generalised problem `a v = w b v` with
+            `vᴴ b v = 1`. They broadcast against `a`, and are read as it is.
+        sizes: Integers of the batch's shape. Only the leading `sizes[i]` square of matrix `i` is
+            read. Its eigenpairs come first, and everything after them is zero.
+        subset_by_index: `(start, stop)`, to return only that half-open range of the pairs.
         implementation: "auto", "pallas", "interpret" or "reference".
 
     Returns:
         `jnp.linalg.eigh`'s named tuple: ascending `eigenvalues`, and `eigenvectors` in columns,
         each with its largest entry real and positive.
     """
-    return EighResult(*_decompose(a, UPLO, symmetrize_input, True, implementation))
+    triangle = _triangle(UPLO, symmetrize_input)
+    return EighResult(*_decompose(a, b, sizes, subset_by_index, triangle, True, implementation))
 
 
 def eigvalsh(
@@ -41,29 +53,76 @@ def eigvalsh(
     UPLO: Literal["L", "U"] | None = None,
     symmetrize_input: bool = True,
     *,
+    b: Any = None,
+    sizes: Any = None,
+    subset_by_index: tuple[int, int] | None = None,
     implementation: Implementation = "auto",
 ) -> jax.Array:
-    """The ascending eigenvalues alone. The arguments are `eigh`'s."""
-    return _decompose(a, UPLO, symmetrize_input, False, implementation)[0]
+    """The ascending eigenvalues alone, at about half the cost. The arguments are `eigh`'s."""
+    triangle = _triangle(UPLO, symmetrize_input)
+    return _decompose(a, b, sizes, subset_by_index, triangle, False, implementation)[0]
 
 
-def _decompose(
-    a: Any, uplo: str | None, symmetrize: bool, vectors: bool, implementation: Implementation
-) -> list[jax.Array]:
+def _triangle(uplo: str | None, symmetrize: bool) -> str | None:
     check_choice("UPLO", uplo, ["L", "U", None])
-    check_implementation(implementation)
     if not isinstance(symmetrize, int | np.bool_):
         raise TypeError(
             f"symmetrize_input={symmetrize!r} must be True or False, and static under jit."
         )
-    a = as_array("a", a)
-    if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
-        raise ValueError(f"a has shape {a.shape}; pass square matrices, of shape (..., n, n).")
-    if not jnp.issubdtype(a.dtype, np.inexact):
-        a = a.astype(np.float64 if a.dtype.itemsize == 8 else np.float32)
-    if a.dtype.itemsize < 4:
+    return None if symmetrize else uplo or "L"
+
+
+def _as_subset(value: Any, n: int) -> slice:
+    try:
+        start, stop = map(operator.index, value)
+    except (TypeError, ValueError):
         raise TypeError(
-            f"a has dtype {a.dtype}, which is too coarse to decompose; convert it to float32."
+            f"subset_by_index={value!r} must be two integers, (start, stop), and static under jit."
+        ) from None
+    if not 0 <= start < stop <= n:
+        raise ValueError(
+            f"subset_by_index={value!r} is not a range of {n} eigenvalues; "
+            f"use 0 <= start < stop <= {n}."
         )
-    triangle = None if symmetrize else uplo or "L"
-    return eigendecomposition(a, triangle=triangle, vectors=vectors, implementation=implementation)
+    return slice(start, stop)
+
+
+def _as_pair(a: jax.Array, b: Any) -> tuple[jax.Array, jax.Array]:
+    """With one type and as many axes, but not broadcast: a shared `b` is factored once."""
+    b = as_matrices("b", b)
+    pairs = zip(a.shape[::-1], b.shape[::-1], strict=False)
+    if a.shape[-1] != b.shape[-1] or any(i != j and 1 not in (i, j) for i, j in pairs):
+        raise ValueError(
+            f"b has shape {b.shape} and a has shape {a.shape}; pass matrices of one size, in "
+            "batches that broadcast."
+        )
+    dtype, ndim = np.promote_types(a.dtype, b.dtype), max(a.ndim, b.ndim)
+    a, b = (jnp.expand_dims(x.astype(dtype), tuple(range(ndim - x.ndim))) for x in (a, b))
+    return a, b
+
+
+def _decompose(
+    a: Any,
+    b: Any,
+    sizes: Any,
+    subset: Any,
+    triangle: str | None,
+    vectors: bool,
+    implementation: Implementation,
+) -> list[jax.Array]:
+    check_implementation(implementation)
+    a = as_matrices("a", a)
+    wanted = None if subset is None else _as_subset(subset, a.shape[-1])
+    if b is None:
+        sizes = as_sizes(sizes, a.shape)
+    else:
+        a, b = _as_pair(a, b)
+        sizes = as_sizes(sizes, jnp.broadcast_shapes(a.shape, b.shape))
+        (a, inverse_factor), triangle = generalised.to_ordinary(a, b, sizes, triangle), None
+    operands = [a] if sizes is None else [a, sizes]
+    results = eigendecomposition(
+        *operands, triangle=triangle, vectors=vectors, implementation=implementation
+    )
+    if b is not None and vectors and a.shape[-1]:
+        results = [results[0], generalised.original_vectors(results[1], inverse_factor, sizes)]
+    return [x[..., wanted] for x in results] if wanted else results

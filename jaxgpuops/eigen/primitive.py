@@ -1,4 +1,7 @@
-"""The eigendecomposition primitive. It returns the values, and then the vectors if `vectors`."""
+"""The eigendecomposition primitive. It returns the values, and then the vectors if `vectors`.
+
+Its operands are the matrices and, optionally, their sizes: int32, from 0 to n, of the batch's shape.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,23 +15,29 @@ from jaxgpuops._core.operation import Operation
 from jaxgpuops._core.sharding import shard_like
 from jaxgpuops.eigen import derivative, reference
 from pallas_kernels import team
-from pallas_kernels.eigen import lane_jacobi
-from pallas_kernels.eigen.plan import Plan, unsupported
+from pallas_kernels.eigen import householder_ql, lane_jacobi, plan
 
 
-def _result_types(a: Any, *, triangle: str | None, vectors: bool) -> list[jax.ShapeDtypeStruct]:
+def _result_types(a: Any, *_: Any, vectors: bool, **__: Any) -> list[jax.ShapeDtypeStruct]:
     values = jax.ShapeDtypeStruct(a.shape[:-1], np.finfo(a.dtype).dtype)
     return [values, jax.ShapeDtypeStruct(a.shape, a.dtype)] if vectors else [values]
 
 
-def _plan(device: team.Device, a: Any, *, triangle: str | None, vectors: bool) -> Plan:
-    return Plan(math.prod(a.shape[:-2]), a.shape[-1], np.dtype(a.dtype), vectors)
+def _problem(a: Any, *_: Any, vectors: bool, **__: Any) -> tuple[int, int, np.dtype, bool]:
+    return math.prod(a.shape[:-2]), a.shape[-1], np.dtype(a.dtype), vectors
 
 
 def _kernel(
-    plan: Plan, target: team.Target, a: jax.Array, *, triangle: str | None, vectors: bool
+    chosen: plan.LanePlan | plan.TeamPlan,
+    target: team.Target,
+    *operands: jax.Array,
+    triangle: str | None,
+    vectors: bool,
 ) -> list[jax.Array]:
-    return lane_jacobi.eigh(plan, target, a, triangle)
+    inputs = dict(zip(("a", "sizes"), operands, strict=False))
+    if isinstance(chosen, plan.LanePlan):
+        return lane_jacobi.eigh(chosen, target, inputs, triangle)
+    return householder_ql.eigh(chosen, target, inputs, triangle)
 
 
 def _jvp(
@@ -39,22 +48,27 @@ def _jvp(
     vectors: bool,
     implementation: Implementation,
 ) -> tuple[list[jax.Array], list[jax.Array | None]]:
-    (a,), (da,) = primals, tangents
-    w, v = eigendecomposition(a, triangle=triangle, vectors=True, implementation=implementation)
+    a, *sizes = primals
+    w, v = eigendecomposition(
+        *primals, triangle=triangle, vectors=True, implementation=implementation
+    )
     results = [w, v] if vectors else [w]
     if 0 in a.shape:
         return results, [None] * len(results)
-    a, da = (shard_like(x, jax.typeof(v)) for x in (a, da))
-    return results, derivative.tangents(a, da, w, v, triangle=triangle, vectors=vectors)
+    a, da = (shard_like(x, jax.typeof(v)) for x in (a, tangents[0]))
+    return results, derivative.tangents(a, da, w, v, *sizes, triangle=triangle, vectors=vectors)
 
 
 eigendecomposition = Operation(
     name="eigh",
     result_types=_result_types,
-    batch_axes=lambda a, **_: range(a.ndim - 2),
+    batch_axes=lambda a, *_, **__: range(a.ndim - 2),
     reference=reference.eigh,
-    plan=_plan,
+    plan=lambda device, *operands, **params: plan.choose(device, *_problem(*operands, **params)),
     kernel=_kernel,
     jvp=_jvp,
-    unsupported=lambda a, **_: unsupported(a.shape[-1], a.dtype),
+    unsupported=lambda a, *_, **__: plan.unsupported(a.shape[-1]),
+    slower=lambda device, *operands, **params: plan.why_slower(
+        device, *_problem(*operands, **params)
+    ),
 )

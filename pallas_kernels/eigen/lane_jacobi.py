@@ -1,9 +1,8 @@
-"""Eigendecomposition of tiny real matrices: one to a thread, by Jacobi rotations in registers.
+"""Eigendecomposition of tiny matrices: one to a thread, by Jacobi rotations in registers.
 
 A round rotates n // 2 disjoint pairs of rows and columns, then renumbers them as in a round-robin
 tournament, so that one short loop body meets every pair. Each thread stops when its own matrix is
-diagonal, so no bit of a result depends on another matrix. The vectors leave through shared memory,
-which sorts their columns and coalesces the stores.
+diagonal, so no bit of a result depends on another matrix.
 """
 
 import functools
@@ -13,72 +12,71 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from pallas_kernels import team
-from pallas_kernels.eigen.plan import Plan
-from pallas_kernels.team import Buffer, Member, Value
+from pallas_kernels.eigen import scaling
+from pallas_kernels.eigen.lanes import Lane
+from pallas_kernels.eigen.plan import LanePlan
+from pallas_kernels.team import Buffer, Member, Value, conjugate
 
 MAX_SWEEPS = 30  # Convergence is quadratic, so this is only a guard against a hang.
 
-Symmetric = dict[tuple[int, int], Value]  # Entry (i, j), for i <= j.
+Hermitian = dict[tuple[int, int], Value]  # Entry (i, j), for i <= j. The diagonal is real.
 
 
 class State(NamedTuple):
-    matrix: Symmetric
+    matrix: Hermitian
     columns: list[Value]  # The vectors so far; empty if only values are wanted.
+    origins: list[Value]  # Each column's number before any renumbering; empty with no sizes.
     rounds: Value
 
 
-def _key(i: int, j: int) -> tuple[int, int]:
-    return min(i, j), max(i, j)
+def _get(matrix: Hermitian, i: int, j: int) -> Value:
+    return matrix[i, j] if i <= j else conjugate(matrix[j, i])
+
+
+def _set(matrix: Hermitian, i: int, j: int, value: Value) -> None:
+    matrix[min(i, j), max(i, j)] = value if i <= j else conjugate(value)
 
 
 def _read_scaled(
-    member: Member, plan: Plan, a: Buffer, index: Value, live: Value, triangle: str | None
-) -> tuple[Symmetric, Value]:
+    lane: Lane, a: Buffer, size: Value, triangle: str | None
+) -> tuple[Hermitian, Value]:
     """The matrix over a power of two that brings it near 1, and that power: NaN if not finite."""
-    n, info = plan.order, np.finfo(plan.dtype)
-    width = team.access_width(n * n, plan.dtype.itemsize)
-    entries = member.unstack(member.load(a, index * n * n, live, offsets=range(n * n), width=width))
-    sources = {
-        (i, j): sorted({"U": {i * n + j}, "L": {j * n + i}, None: {i * n + j, j * n + i}}[triangle])
-        for i, j in itertools.combinations_with_replacement(range(n), 2)
-    }
+    n = lane.plan.order
+    entries = lane.member.unstack(lane.read(a, n * n))
 
-    # Exponent fields order as the magnitudes do, with NaN and infinity on top.
-    bits = np.dtype(f"int{info.bits}")
-    unit, infinity = 1 << info.nmant, np.array(np.inf, plan.dtype).view(bits).item()
-    fields = [
-        lax.bitcast_convert_type(entries[k], bits) & infinity for ks in sources.values() for k in ks
-    ]
-    largest = functools.reduce(jnp.maximum, fields)
-    # Keeps both the power and its reciprocal normal.
-    power = jnp.minimum(jnp.maximum(largest, unit), infinity - 2 * unit)
-    reciprocal = lax.bitcast_convert_type(infinity - unit - power, plan.dtype)
+    def sources(i: int, j: int) -> list[Value]:
+        upper, lower = entries[i * n + j], conjugate(entries[j * n + i])
+        found = {"U": [upper], "L": [lower], None: [upper, lower]}[triangle]
+        if i == j and triangle:
+            found = [team.real_part(upper)]
+        return found if size is None else team.select(j < size, found, 0)
 
-    def entry(places: list[int]) -> Value:
-        first, *mirror = (entries[k] * reciprocal for k in places)
+    given = {key: sources(*key) for key in itertools.combinations_with_replacement(range(n), 2)}
+    scale, reciprocal = scaling.scale_and_reciprocal(scaling.power_below(given))
+
+    def entry(i: int, j: int) -> Value:
+        first, *mirror = (x * reciprocal for x in given[i, j])
+        if i == j:
+            return team.real_part(first)
         return (first + mirror[0]) * 0.5 if mirror else first
 
-    scale = jnp.where(largest == infinity, np.nan, lax.bitcast_convert_type(power, plan.dtype))
-    return {key: entry(places) for key, places in sources.items()}, scale
+    return {key: entry(*key) for key in given}, scale
 
 
 def _rotation(member: Member, app: Value, aqq: Value, apq: Value) -> tuple[Value, Value, Value]:
     """Cosine, sine and tangent of the smaller rotation that removes apq, with no division."""
     half_gap = (aqq - app) * 0.5
-    square = half_gap * half_gap + apq * apq
+    square = half_gap * half_gap + team.abs_squared(apq)
     inverse_radius = member.rsqrt(square)
     cosine_squared = 0.5 + 0.5 * jnp.abs(half_gap) * inverse_radius
     secant = member.rsqrt(cosine_squared)
-    sine = jnp.where(half_gap < 0, -0.5, 0.5).astype(apq.dtype) * apq * inverse_radius * secant
+    sine = apq * jnp.where(half_gap < 0, -0.5, 0.5).astype(app.dtype) * inverse_radius * secant
     # Where the square underflows, apq is far below the rounding error of the scaled matrix.
-    rotates = square > np.finfo(apq.dtype).tiny * 2**10
-    cosine, sine, secant = (
-        jnp.where(rotates, value, otherwise)
-        for value, otherwise in ((cosine_squared * secant, 1.0), (sine, 0.0), (secant, 1.0))
-    )
+    rotates = square > np.finfo(app.dtype).tiny * 2**10
+    cosine, secant = team.select(rotates, (cosine_squared * secant, secant), 1.0)
+    sine = team.select(rotates, sine, 0.0)
     return cosine, sine, sine * secant
 
 
@@ -92,48 +90,44 @@ def _round(member: Member, n: int, state: State) -> State:
         cosine, sine, tangent = _rotation(member, matrix[p, p], matrix[q, q], matrix[p, q])
 
         def rotated(x: Value, y: Value, c: Value = cosine, s: Value = sine) -> tuple[Value, Value]:
-            return c * x - s * y, s * x + c * y
+            return x * c - conjugate(s) * y, s * x + y * c
 
-        matrix[p, p] -= tangent * matrix[p, q]
-        matrix[q, q] += tangent * matrix[p, q]
-        matrix[p, q] = jnp.zeros_like(matrix[p, q])
+        moved = team.real_product(tangent, matrix[p, q])
+        matrix[p, p], matrix[q, q] = matrix[p, p] - moved, matrix[q, q] + moved
+        matrix[p, q] = jax.tree.map(jnp.zeros_like, matrix[p, q])
         for k in set(range(n)) - {p, q}:
-            matrix[_key(k, p)], matrix[_key(k, q)] = rotated(matrix[_key(k, p)], matrix[_key(k, q)])
+            for j, entry in zip((p, q), rotated(_get(matrix, k, p), _get(matrix, k, q)), strict=True):
+                _set(matrix, k, j, entry)
         if columns:
             columns[p], columns[q] = rotated(columns[p], columns[q])
     seat = [(i + 1) % circle if i < circle else i for i in range(n)]
     return State(
-        {(i, j): matrix[_key(seat[i], seat[j])] for i, j in matrix},
-        [columns[i] for i in seat] if columns else [],
+        {(i, j): _get(matrix, seat[i], seat[j]) for i, j in matrix},
+        columns and [columns[i] for i in seat],
+        state.origins and [state.origins[i] for i in seat],
         state.rounds + 1,
     )
 
 
-def _off_diagonal_square(matrix: Symmetric) -> Value:
-    return sum(x * x for (i, j), x in matrix.items() if i != j)
-
-
-def _diagonalise(
-    member: Member, plan: Plan, matrix: Symmetric
-) -> tuple[list[Value], list[Value], Value]:
-    """Unsorted values, their vectors, and whether they converged."""
+def _diagonalise(member: Member, plan: LanePlan, matrix: Hermitian, sized: bool) -> State:
     n = plan.order
-    identity = np.eye(n if plan.vectors else 0, dtype=plan.dtype)
-    columns = [member.stack(list(map(jnp.asarray, column))) for column in identity]
-    negligible = sum(x * x for x in matrix.values()) * (np.finfo(plan.dtype).eps / 2) ** 2
+    identity = np.eye(n if plan.vectors else 0)
+    columns = [member.stack([team.constant(x, plan.dtype) for x in column]) for column in identity]
+    negligible = sum(map(team.abs_squared, matrix.values())) * (np.finfo(plan.dtype).eps / 2) ** 2
 
     def unfinished(state: State) -> Value:
+        remaining = sum(team.abs_squared(x) for (i, j), x in state.matrix.items() if i != j)
         # NaN compares false, so a bad matrix stops at once.
-        return (_off_diagonal_square(state.matrix) > negligible) & (state.rounds < MAX_SWEEPS * n)
+        return (remaining > negligible) & (state.rounds < MAX_SWEEPS * n)
 
-    state = State(matrix, columns, jnp.int32(0))
-    if n > 1:
-        state = member.while_loop(unfinished, functools.partial(_round, member, n), state)
-    return [state.matrix[i, i] for i in range(n)], state.columns, state.rounds < MAX_SWEEPS * n
+    state = State(matrix, columns, list(map(jnp.int32, range(n if sized else 0))), jnp.int32(0))
+    if n == 1:
+        return state
+    return member.while_loop(unfinished, functools.partial(_round, member, n), state)
 
 
 def _ranks(values: list[Value]) -> list[Value]:
-    """Each value's place in ascending order; a permutation even with ties or NaN throughout."""
+    """Each value's place in ascending order, which is a permutation even with ties."""
     ranks = [jnp.int32(i) for i in range(len(values))]
     for i, j in itertools.combinations(range(len(values)), 2):
         swapped = (values[j] < values[i]).astype(np.int32)
@@ -141,51 +135,56 @@ def _ranks(values: list[Value]) -> list[Value]:
     return ranks
 
 
-def _normalised(member: Member, column: Value, good: Value) -> Value:
-    """Of unit length, with its largest entry positive. NaN unless `good`."""
+def _normalised(member: Member, dtype: np.dtype, column: Value, good: Value) -> Value:
+    """Of unit length, with its largest entry real and positive. NaN unless `good`."""
     entries = member.unstack(column)
-    largest = functools.reduce(lambda a, b: jnp.where(jnp.abs(b) > jnp.abs(a), b, a), entries)
-    factor = member.rsqrt(sum(x * x for x in entries))
-    return column * jnp.where(good, jnp.where(largest < 0, -factor, factor), np.nan)
+    squares = list(map(team.abs_squared, entries))
+    square, pivot, row = functools.reduce(
+        lambda a, b: team.select(b[0] > a[0], b, a),
+        zip(squares, entries, map(jnp.int32, range(len(entries))), strict=True),
+    )
+    factor = scaling.unit_factor(member, pivot, square, sum(squares))
+    column = column * team.select(good, factor, np.nan)
+    if team.is_complex(dtype):
+        column = team.real_where(member.arange(len(entries), row.dtype) == row, column)
+    return column
 
 
-def _write_vectors(
-    member: Member, plan: Plan, v: Buffer, first: Value, columns: list[Value], ranks: list[Value]
-) -> None:
-    n, matrices = plan.order, member.scratch["matrices"]
-    for column, rank in zip(columns, ranks, strict=True):
-        member.store(
-            matrices, member.team_rank * plan.pitch + rank, column, offsets=range(0, n * n, n)
-        )
-    member.barrier()
-    places = member.team_rank + member.team_size * member.arange(n * n, np.dtype(np.int32))
-    padding = team.divide(places, n * n)[0] * (plan.pitch - n * n)
-    entries = member.load(matrices, 0, offsets=places + padding)
-    member.store(v, first * n * n, entries, places < (plan.batch - first) * n * n, offsets=places)
+def eigh(
+    plan: LanePlan, target: team.Target, inputs: dict[str, jax.Array], triangle: str | None
+) -> list[jax.Array]:
+    """Values, then vectors if planned, of the inputs "a" and, if it is there, "sizes".
 
-
-def eigh(plan: Plan, target: team.Target, a: jax.Array, triangle: str | None) -> list[jax.Array]:
-    """Values, then vectors if planned. Reads triangle "L" or "U", or with None the mean of both."""
+    Reads triangle "L" or "U", or with None the mean of both.
+    """
     n = plan.order
 
-    def body(member: Member, a: Buffer, w: Buffer, v: Buffer | None = None) -> None:
-        first = member.league_rank.astype(team.index_type(a.size)) * member.team_size
-        index = first + member.team_rank
-        live = index < plan.batch
-        matrix, scale = _read_scaled(member, plan, a, index, live, triangle)
-        values, columns, converged = _diagonalise(member, plan, matrix)
-        good = converged & (scale > 0)
-        values = [jnp.where(good, value, np.nan) for value in values]
-        ranks = _ranks(values)
+    def body(
+        member: Member, a: Buffer, w: Buffer, v: Buffer | None = None, sizes: Buffer | None = None
+    ) -> None:
+        lane = Lane(member, plan)
+        size = sizes and member.load(sizes, lane.index, lane.live)
+        matrix, scale = _read_scaled(lane, a, size, triangle)
+        matrix, columns, origins, rounds = _diagonalise(member, plan, matrix, sizes is not None)
+        good = (rounds < MAX_SWEEPS * n) & (scale > 0)
+        keys = [jnp.where(good, matrix[i, i], 0) for i in range(n)]
+        values = [jnp.where(good, key * scale, np.nan) for key in keys]
+        columns = [_normalised(member, plan.dtype, column, good) for column in columns]
+        for i, origin in enumerate(origins):  # The padding sorts last, and is zero.
+            used = origin < size
+            keys[i], values[i] = jnp.where(used, keys[i], np.inf), jnp.where(used, values[i], 0)
+            if columns:
+                columns[i] = team.select(used & (member.arange(n, size.dtype) < size), columns[i], 0)
+        ranks = _ranks(keys)
         for value, rank in zip(values, ranks, strict=True):
-            member.store(w, index * n + rank, value * scale, live)
+            member.store(w, lane.index * n + rank, value, lane.live)
         if v is not None:
-            columns = [_normalised(member, column, good) for column in columns]
-            _write_vectors(member, plan, v, first, columns, ranks)
+            lane.write_columns(v, columns, ranks)
 
-    outputs = {"w": jax.ShapeDtypeStruct(a.shape[:-1], a.dtype)}
+    a = inputs["a"]
+    outputs = {"w": jax.ShapeDtypeStruct(a.shape[:-1], team.part_type(a.dtype))}
     if plan.vectors:
         outputs["v"] = jax.ShapeDtypeStruct(a.shape, a.dtype)
     return team.launch(
-        body, plan.policy, target, name="eigh_lane_jacobi", inputs={"a": a}, outputs=outputs
+        body, plan.policy, target, name="eigh_lane_jacobi", inputs=inputs, outputs=outputs
     )

@@ -25,23 +25,41 @@ from pallas_kernels.team.indexing import (
 )
 from pallas_kernels.team.launch import Target, kernel_settings, launch
 from pallas_kernels.team.member import Buffer, Member
-from pallas_kernels.team.policy import Scratch, TeamPolicy
-from pallas_kernels.team.values import Value, constant, convert, is_complex, multiply_add, select
+from pallas_kernels.team.policy import WARPGROUP_SIZE, Scratch, TeamPolicy
+from pallas_kernels.team.values import (
+    Complex,
+    Value,
+    abs_squared,
+    conjugate,
+    constant,
+    convert,
+    is_complex,
+    multiply_add,
+    part_type,
+    real_part,
+    real_product,
+    real_where,
+    select,
+)
 
 __all__ = [
     "ACCESS_BYTES",
     "ASSUMED_DEVICE",
     "KIB",
+    "WARPGROUP_SIZE",
     "WARP_SIZE",
     "Buffer",
+    "Complex",
     "Device",
     "Member",
     "Scratch",
     "Target",
     "TeamPolicy",
     "Value",
+    "abs_squared",
     "access_width",
     "ceil_div",
+    "conjugate",
     "constant",
     "convert",
     "divide",
@@ -53,7 +71,11 @@ __all__ = [
     "launch",
     "multiply_add",
     "named_device",
+    "part_type",
     "present_device",
+    "real_part",
+    "real_product",
+    "real_where",
     "round_up",
     "select",
     "strides_of",

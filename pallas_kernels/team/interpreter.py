@@ -33,6 +33,13 @@ def _poison(size: int, dtype: Any) -> jax.Array:
     return jnp.full(size, np.nan if jnp.issubdtype(dtype, np.inexact) else 85, dtype)
 
 
+def _integers(numbers: Sequence[int]) -> jax.Array:
+    """As an array that is computed, because Pallas lets a kernel capture none."""
+    if isinstance(numbers, range):
+        return numbers.start + numbers.step * lax.iota(np.int64, len(numbers))
+    return jnp.stack([jnp.int64(number) for number in numbers])
+
+
 @dataclasses.dataclass
 class InterpretedMember(Member):
     faults: Mapping[str, Any]  # For each buffer, a ref to its largest bad index.
@@ -43,8 +50,8 @@ class InterpretedMember(Member):
     ) -> jax.Array:
         """Each element's index, or one past the end where it is not accessed. Records faults."""
         index = jnp.broadcast_to(index, (self.team_size,)).astype(np.int64)
-        if isinstance(offsets, range):
-            offsets = offsets.start + offsets.step * self.arange(len(offsets), index.dtype)
+        if isinstance(offsets, Sequence):
+            offsets = _integers(offsets)[:, None]
         if offsets is not None:
             index = index + offsets
         live = jnp.logical_and(self.active, True if mask is None else mask)
@@ -106,6 +113,15 @@ class InterpretedMember(Member):
     def barrier(self) -> None:
         """Threads in lockstep are always together."""
 
+    def warp_barrier(self) -> None:
+        """And so are a warp's."""
+
+    def team_any(self, flag: Value) -> Value:
+        return self._in_every_thread(jnp.any(flag))
+
+    def shuffle_xor(self, x: Value, distance: int) -> Value:
+        return jnp.flip(self._in_every_thread(x).reshape(-1, 2, distance), 1).ravel()
+
     def schedule_fence(self, value: Value) -> None:
         """There is no schedule."""
 
@@ -125,11 +141,25 @@ class InterpretedMember(Member):
     def slice(self, vector: Value, start: int, size: int) -> Value:
         return jax.tree.map(lambda part: lax.slice_in_dim(part, start, start + size), vector)
 
+    def take(self, vector: Value, places: Sequence[int]) -> Value:
+        return jax.tree.map(
+            lambda part: part.at[_integers(places)].get(
+                mode="promise_in_bounds", wrap_negative_indices=False
+            ),
+            vector,
+        )
+
     def arange(self, size: int, dtype: np.dtype) -> Value:
         return lax.broadcasted_iota(dtype, (size, self.team_size), 0)
 
     def rsqrt(self, x: Value) -> Value:
         return lax.rsqrt(x)
+
+    def reciprocal(self, x: Value) -> Value:
+        return 1 / x
+
+    def opaque(self, count: int) -> Value:
+        return jnp.int32(count)
 
     @contextlib.contextmanager
     def _only_where(self, condition: Value) -> Iterator[None]:

@@ -16,8 +16,8 @@ import numpy as np
 from pallas_kernels.team.values import Value
 
 State = TypeVar("State")
-# Distances from an index, one for each element of a vector: a range, or themselves a vector.
-Offsets = range | Value
+# Distances from an index, one for each element of a vector: integers, or themselves a vector.
+Offsets = Sequence[int] | Value
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -28,6 +28,7 @@ class Buffer:
     size: int
     dtype: np.dtype
     ref: Any
+    start: Value = None  # Where it begins in `ref`, if that holds more.
 
 
 @dataclasses.dataclass
@@ -90,6 +91,21 @@ class Member(abc.ABC):
         """Waits for the whole team, so every thread must reach it."""
 
     @abc.abstractmethod
+    def warp_barrier(self) -> None:
+        """Waits for the 32 threads of this warp."""
+
+    @abc.abstractmethod
+    def team_any(self, flag: Value) -> Value:
+        """A barrier that also tells whether any thread's flag is set."""
+
+    @abc.abstractmethod
+    def shuffle_xor(self, x: Value, distance: int) -> Value:
+        """The real scalar x of thread team_rank ^ distance, a power of two under 32.
+
+        The whole warp must reach it.
+        """
+
+    @abc.abstractmethod
     def schedule_fence(self, value: Value) -> None:
         """Has the compiler finish `value` before it schedules what follows. Only speed changes."""
 
@@ -106,12 +122,24 @@ class Member(abc.ABC):
         """Part of a vector. It only renames registers."""
 
     @abc.abstractmethod
+    def take(self, vector: Value, places: Sequence[int]) -> Value:
+        """The vector of these elements. It too only renames registers."""
+
+    @abc.abstractmethod
     def arange(self, size: int, dtype: np.dtype) -> Value:
         """The vector 0, 1, ..., size - 1."""
 
     @abc.abstractmethod
     def rsqrt(self, x: Value) -> Value:
-        """1 / sqrt(x) of a positive normal scalar, to 2 units in the last place."""
+        """1 / sqrt(x) of a positive normal number, to 2 units in the last place."""
+
+    @abc.abstractmethod
+    def reciprocal(self, x: Value) -> Value:
+        """1 / x of a scalar, where both are normal, to 1 unit in the last place."""
+
+    @abc.abstractmethod
+    def opaque(self, count: int) -> Value:
+        """`count`, hidden from the compiler, so that it doesn't unroll that many turns whole."""
 
     @abc.abstractmethod
     def while_loop(
@@ -140,3 +168,28 @@ class Member(abc.ABC):
             lambda counted: (counted[0] + step, body(*counted)),
             (jnp.asarray(start, dtype), state),
         )[1]
+
+    def loop_back(
+        self,
+        start: Value,
+        stop: Value,
+        group: int,
+        body: Callable[[Value, int, State], State],
+        state: State,
+    ) -> State:
+        """Covers range(start, stop) from its end, by state = body(first, count, state).
+
+        `count` is `group` while that many are left, and then 1. A body that does a group's loads
+        together waits for them only once.
+        """
+
+        def in_groups(count: int, end: Value, state: State) -> tuple[Value, State]:
+            return self.while_loop(
+                lambda at: at[0] - count >= start,
+                lambda at: (at[0] - count, body(at[0] - count, count, at[1])),
+                (end, state),
+            )
+
+        for count in sorted({group, 1}, reverse=True):
+            stop, state = in_groups(count, stop, state)
+        return state

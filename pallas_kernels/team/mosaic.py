@@ -5,6 +5,7 @@ compares them, so the copies may differ, and loops and branches on them diverge 
 A vector of n is an (n, 128) array, of which each thread of a warpgroup holds one column.
 """
 
+import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -91,6 +92,7 @@ class _Places:
     def __init__(self, buffer: Buffer, index: Value, offsets: Offsets):
         traced = isinstance(offsets, jax.Array)
         self.size = None if offsets is None else len(offsets)
+        index = index if buffer.start is None else buffer.start + index
         self.operands = (index, offsets if traced else None)
         self._static_offsets = [0] if offsets is None or traced else list(offsets)
         self._itemsize = buffer.dtype.itemsize
@@ -178,6 +180,17 @@ class MosaicMember(Member):
     def barrier(self) -> None:
         _in_each_thread(ptx.barrier)
 
+    def warp_barrier(self) -> None:
+        _in_each_thread(ptx.warp_barrier)
+
+    def team_any(self, flag: Value) -> Value:
+        results = [(None, np.dtype(np.bool_))]
+        return _in_each_thread(lambda x: [[ptx.team_any(*x)]], flag, results=results)[0]
+
+    def shuffle_xor(self, x: Value, distance: int) -> Value:
+        results = [(None, x.dtype)]
+        return _in_each_thread(lambda x: [[ptx.shuffle_xor(x[0], distance)]], x, results=results)[0]
+
     def schedule_fence(self, value: Value) -> None:
         _in_each_thread(
             lambda *parts: ptx.schedule_fence([r for part in parts for r in part]),
@@ -198,11 +211,14 @@ class MosaicMember(Member):
         return _in_each_thread(lambda xs: [[x] for x in xs], vector, results=results)
 
     def slice(self, vector: Value, start: int, size: int) -> Value:
-        def slice_part(part: Value) -> Value:
-            results = [(size, part.dtype)]
-            return _in_each_thread(lambda xs: [xs[start : start + size]], part, results=results)[0]
+        return self.take(vector, range(start, start + size))
 
-        return jax.tree.map(slice_part, vector)
+    def take(self, vector: Value, places: Sequence[int]) -> Value:
+        def take_part(part: Value) -> Value:
+            results = [(len(places), part.dtype)]
+            return _in_each_thread(lambda xs: [[xs[i] for i in places]], part, results=results)[0]
+
+        return jax.tree.map(take_part, vector)
 
     def arange(self, size: int, dtype: np.dtype) -> Value:
         def emit() -> list[Registers]:
@@ -211,7 +227,24 @@ class MosaicMember(Member):
         return _in_each_thread(emit, results=[(size, dtype)])[0]
 
     def rsqrt(self, x: Value) -> Value:
-        return _in_each_thread(lambda x: [[ptx.rsqrt(*x)]], x, results=[(None, x.dtype)])[0]
+        results = [(len(x) if x.shape else None, x.dtype)]
+        (y,) = _in_each_thread(lambda xs: [list(map(ptx.rough_rsqrt, xs))], x, results=results)
+        if x.dtype == np.float32:
+            return y
+        error = 1 - x * y * y
+        return y + y * error * (0.5 + 0.375 * error)  # A step of Halley's triples the bits.
+
+    def reciprocal(self, x: Value) -> Value:
+        results = [(None, x.dtype)]
+        (y,) = _in_each_thread(lambda x: [[ptx.rough_reciprocal(*x)]], x, results=results)
+        if x.dtype == np.float32:
+            return y
+        error = 1 - x * y
+        return y + y * (error + error * error)
+
+    def opaque(self, count: int) -> Value:
+        results = [(None, np.dtype(np.int32))]
+        return count + _in_each_thread(lambda: [[ptx.opaque_zero()]], results=results)[0]
 
     def while_loop(
         self, condition: Callable[[State], Value], body: Callable[[State], State], state: State
@@ -231,32 +264,50 @@ def run(
     name: str,
 ) -> list[jax.Array]:
     """See `launch`; here every array is flat."""
-    specs: dict[str, Any] = {**inputs, **updated, **outputs}
+    shared, workspaces = policy.scratch_at(0), policy.scratch_at(1)
+    specs: dict[str, Any] = {**inputs, **updated, **outputs, **workspaces, **shared}
 
     def kernel(*refs: Any) -> None:
         buffers = {
             key: Buffer(key, spec.size, np.dtype(spec.dtype), ref)
-            for (key, spec), ref in zip({**specs, **policy.scratch}.items(), refs, strict=True)
+            for (key, spec), ref in zip(specs.items(), refs, strict=True)
         }
         scratch = {key: buffers.pop(key) for key in policy.scratch}
         (thread,) = _in_each_thread(
             lambda: [[mgpu.thread_idx()]], results=[(None, np.dtype(np.int32))]
         )
-        team = lax.axis_index("team")
-        body(MosaicMember(team, policy.league_size, thread, policy.team_size, scratch), **buffers)
+        block = lax.axis_index("team")
+        for key, workspace in workspaces.items():
+            start = block.astype(np.int64) * workspace.allocated_size
+            scratch[key] = dataclasses.replace(scratch[key], start=start)
+        member = MosaicMember(block, policy.league_size, thread, policy.team_size, scratch)
+
+        def take_turn(rank: Value, _: None) -> None:
+            body(dataclasses.replace(member, league_rank=rank), **buffers)
+            member.barrier()  # The next team reuses the scratch.
+
+        if policy.grid_size < policy.league_size:
+            member.loop(block, policy.league_size, policy.grid_size, take_turn, None)
+        else:
+            body(member, **buffers)
 
     # Declared as bytes, since Mosaic can't allocate every element type.
-    scratch_types = [plgpu.SMEM((s.allocated_bytes,), np.int8) for s in policy.scratch.values()]
-    return compat.call_kernel(
+    scratch_types = [plgpu.SMEM((s.allocated_bytes,), np.int8) for s in shared.values()]
+    workspace_types = [
+        jax.ShapeDtypeStruct((policy.grid_size * s.allocated_size,), s.dtype)
+        for s in workspaces.values()
+    ]
+    results = compat.call_kernel(
         kernel,
         list(inputs.values()),
         list(updated.values()),
-        list(outputs.values()),
+        [*outputs.values(), *workspace_types],
         scratch_types,
         plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
-        grid=(policy.league_size,),
+        grid=(policy.grid_size,),
         grid_names=("team",),
         num_threads=policy.team_size // WARPGROUP_SIZE,
         thread_name="warpgroup",
         kernel_name=name,
     )
+    return results[: len(updated) + len(outputs)]

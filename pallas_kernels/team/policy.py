@@ -15,10 +15,14 @@ WARPGROUP_SIZE = 128  # Mosaic launches whole warpgroups.
 
 @dataclasses.dataclass(frozen=True)
 class Scratch:
-    """A buffer in shared memory, one for each team. It starts with arbitrary contents."""
+    """A buffer for each team, in shared memory (level 0) or in global memory (level 1).
+
+    It starts with arbitrary contents.
+    """
 
     shape: tuple[int, ...]
     dtype: DTypeLike
+    level: int = 0
 
     @property
     def size(self) -> int:
@@ -28,16 +32,33 @@ class Scratch:
     def allocated_bytes(self) -> int:
         return round_up(self.size * np.dtype(self.dtype).itemsize, KIB)
 
+    @property
+    def allocated_size(self) -> int:
+        return self.allocated_bytes // np.dtype(self.dtype).itemsize
+
 
 @dataclasses.dataclass(frozen=True)
 class TeamPolicy:
     league_size: int
     team_size: int
     scratch: Mapping[str, Scratch] = dataclasses.field(default_factory=dict)
+    # At most this many teams are launched, and work through the league. It bounds level-1 scratch.
+    teams_in_flight: int | None = None
+
+    @property
+    def grid_size(self) -> int:
+        return min(self.league_size, self.teams_in_flight or self.league_size)
+
+    def scratch_at(self, level: int) -> dict[str, Scratch]:
+        return {name: buffer for name, buffer in self.scratch.items() if buffer.level == level}
 
     @property
     def shared_bytes(self) -> int:
-        return sum(buffer.allocated_bytes for buffer in self.scratch.values())
+        return sum(buffer.allocated_bytes for buffer in self.scratch_at(0).values())
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.grid_size * sum(b.allocated_bytes for b in self.scratch_at(1).values())
 
     def check(self, device: Device) -> None:
         """Refuses what would compile and then fail to launch."""
@@ -66,5 +87,6 @@ class TeamPolicy:
         )
 
     def __str__(self) -> str:
-        shared = f", {self.shared_bytes // KIB} KiB shared" if self.scratch else ""
-        return f"{self.league_size} x {self.team_size} threads{shared}"
+        memory = {"shared": self.shared_bytes, "workspace": self.workspace_bytes}
+        used = "".join(f", {size // KIB} KiB {name}" for name, size in memory.items() if size)
+        return f"{self.grid_size} x {self.team_size} threads{used}"

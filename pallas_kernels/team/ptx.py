@@ -127,11 +127,41 @@ def barrier() -> None:
     gpu.barrier()
 
 
+def warp_barrier() -> None:
+    _emit("bar.warp.sync -1;", [])
+
+
+def team_any(flag: ir.Value) -> ir.Value:
+    # Without ".aligned", so it is safe even if LLVM duplicates it across branches.
+    return _emit("barrier.red.or.pred $0, 0, $1;", [flag], [flag.type])[0]
+
+
+def shuffle_xor(x: ir.Value, distance: int) -> ir.Value:
+    def shuffle(word: str, into: str) -> str:
+        return f"shfl.sync.bfly.b32 {into}, {word}, {distance}, 31, -1;"
+
+    text = shuffle("$1", "$0")
+    if x.type.width == 64:
+        halves = f"{shuffle('low', 'low')} {shuffle('high', 'high')}"
+        text = f"{{.reg .b32 low, high; mov.b64 {{low, high}}, $1; {halves} mov.b64 $0, {{low, high}};}}"
+    return _emit(text, [x], [x.type])[0]
+
+
 def schedule_fence(values: Sequence[ir.Value]) -> None:
     # A profiler event does nothing, but ptxas moves no instruction across one. LLVM sees a use.
     _emit("pmevent 0;", values)
 
 
-def rsqrt(x: ir.Value) -> ir.Value:
-    variant = "ftz.f32" if str(x.type) == "f32" else "f64"
-    return _emit(f"rsqrt.approx.{variant} $0, $1;", [x], [x.type])[0]
+def rough_rsqrt(x: ir.Value) -> ir.Value:
+    """To 20 bits or more. The full float64 instruction branches, which stops work overlapping with it."""
+    return _emit(f"rsqrt.approx.ftz.{x.type} $0, $1;", [x], [x.type])[0]
+
+
+def rough_reciprocal(x: ir.Value) -> ir.Value:
+    """To 20 bits or more, with no branch either."""
+    return _emit(f"rcp.approx.ftz.{x.type} $0, $1;", [x], [x.type])[0]
+
+
+def opaque_zero() -> ir.Value:
+    """The grid has one axis, which no compiler knows."""
+    return _emit("mov.u32 $0, %ctaid.z;", [], [_integer(32)])[0]

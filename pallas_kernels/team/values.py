@@ -23,6 +23,46 @@ class Complex:
     def __add__(self, other: "Complex") -> "Complex":
         return Complex(self.real + other.real, self.imag + other.imag)
 
+    def __sub__(self, other: Value) -> "Complex":
+        if isinstance(other, Complex):
+            return Complex(self.real - other.real, self.imag - other.imag)
+        return Complex(self.real - other, self.imag)
+
+    def __neg__(self) -> "Complex":
+        return Complex(-self.real, -self.imag)
+
+    def __mul__(self, other: Value) -> "Complex":
+        if not isinstance(other, Complex):
+            return Complex(self.real * other, self.imag * other)
+        return Complex(
+            self.real * other.real - self.imag * other.imag,
+            self.real * other.imag + self.imag * other.real,
+        )
+
+    __rmul__ = __mul__
+
+
+def conjugate(x: Value) -> Value:
+    return Complex(x.real, -x.imag) if isinstance(x, Complex) else x
+
+
+def real_part(x: Value) -> Value:
+    return x.real if isinstance(x, Complex) else x
+
+
+def real_product(a: Value, b: Value) -> Value:
+    """The real part of conj(a) * b."""
+    return a.real * b.real + a.imag * b.imag if isinstance(a, Complex) else a * b
+
+
+def abs_squared(x: Value) -> Value:
+    return real_product(x, x)
+
+
+def real_where(condition: Value, x: Value) -> Value:
+    """`x`, with no imaginary part where the condition holds."""
+    return Complex(x.real, jnp.where(condition, 0, x.imag)) if isinstance(x, Complex) else x
+
 
 def multiply_add(a: Value, b: Value, total: Value) -> Value:
     """total + a * b, grouped so that each real product fuses with its sum."""
@@ -66,5 +106,7 @@ def convert(value: Value, dtype: DTypeLike) -> Value:
 
 
 def select(condition: Value, if_true: Value, if_false: Value) -> Value:
-    """jnp.where over any pytree of values."""
+    """jnp.where over any pytree of values. A Python number for `if_false` fills every leaf."""
+    if isinstance(if_false, int | float):
+        return jax.tree.map(lambda a: jnp.where(condition, a, if_false), if_true)
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)

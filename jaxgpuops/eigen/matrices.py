@@ -1,0 +1,76 @@
+"""Small operations on batches of square matrices, in plain lax."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+# Up to here a product is elementwise work that fuses; cuBLAS is slow on tiny matrices.
+FUSED_ORDER = 8
+
+
+def product(a: jax.Array, b: jax.Array) -> jax.Array:
+    if a.shape[-1] <= FUSED_ORDER:
+        return (a[..., :, :, None] * b[..., None, :, :]).sum(-2)
+    return jnp.matmul(a, b, precision="highest")
+
+
+def adjoint(a: jax.Array) -> jax.Array:
+    return a.mT.conj()
+
+
+def row_and_column(a: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each entry's indices, in arrays that broadcast against `a`."""
+    square = (1,) * (a.ndim - 2) + a.shape[-2:]
+    row, column = (lax.broadcasted_iota(np.int32, square, a.ndim - i) for i in (2, 1))
+    return row, column
+
+
+def on_diagonal(a: jax.Array) -> jax.Array:
+    return jnp.equal(*row_and_column(a))
+
+
+def hermitian(a: jax.Array, triangle: str | None) -> jax.Array:
+    """The matrix that triangle "L" or "U" of `a` stands for; with None, the mean of the two."""
+    if triangle is None:
+        return a / 2 + adjoint(a) / 2
+    lower, upper = (a, adjoint(a)) if triangle == "L" else (adjoint(a), a)
+    row, column = row_and_column(a)
+    return jnp.where(row == column, a.real.astype(a.dtype), jnp.where(row > column, lower, upper))
+
+
+def leading_square(a: jax.Array, sizes: jax.Array | None, fill: jax.Array | int = 0) -> jax.Array:
+    """Selects, so that NaN outside goes nowhere, in derivatives either."""
+    if sizes is None:
+        return a
+    return jnp.where(jnp.maximum(*row_and_column(a)) < sizes[..., None, None], a, fill)
+
+
+def leading_values(w: jax.Array, sizes: jax.Array | None, fill: jax.Array | int = 0) -> jax.Array:
+    if sizes is None:
+        return w
+    places = lax.broadcasted_iota(np.int32, (1,) * (w.ndim - 1) + w.shape[-1:], w.ndim - 1)
+    return jnp.where(places < sizes[..., None], w, fill)
+
+
+def is_largest(scores: jax.Array) -> jax.Array:
+    """Marks the largest entry of each column, the first if there is a tie."""
+    row, _ = row_and_column(scores)
+    return row == lax.argmax(scores, scores.ndim - 2, np.int32)[..., None, :]
+
+
+def with_positive_pivots(v: jax.Array) -> jax.Array:
+    """Turns each column's phase so that its largest entry is real and positive."""
+    pivots = is_largest(jnp.abs(lax.stop_gradient(v)))
+    pivot = jnp.where(pivots, v, 0).sum(-2, keepdims=True)
+    if not jnp.iscomplexobj(v):
+        return jnp.where(pivot < 0, -v, v)
+    pivot = jnp.where(pivot == 0, 1, pivot)
+    v *= pivot.conj() / jnp.abs(pivot).astype(v.dtype)
+    return jnp.where(pivots, v.real.astype(v.dtype), v)
+
+
+def rounding_error(w: jax.Array, sizes: jax.Array | None) -> jax.Array:
+    """n ε max|w|, in an array that broadcasts against the values `w`."""
+    n = w.shape[-1] if sizes is None else sizes[..., None].astype(w.dtype)
+    return n * float(jnp.finfo(w.dtype).eps) * jnp.abs(w).max(-1, keepdims=True)

@@ -1,0 +1,46 @@
+"""Brings a crew's matrix into scratch: Hermitian, scaled, and zero past its size."""
+
+import jax.numpy as jnp
+
+from pallas_kernels import team
+from pallas_kernels.eigen import scaling
+from pallas_kernels.eigen.crew import Crew
+from pallas_kernels.team import Buffer, Value
+
+
+def read_scaled(crew: Crew, a: Buffer, triangle: str | None) -> Value:
+    """Stores the matrix over a power of two that brings it near 1, and returns that power.
+
+    It reads twice, so that both the matrix and its adjoint come in whole rows.
+    """
+    member, layout, n, size = crew.member, crew.layout, crew.layout.order, crew.size
+    columns, inside = crew.tile_columns, crew.tile_columns < n
+
+    def given(top: Value) -> Value:
+        rows = top + crew.tile_rows
+        wanted = (rows < size) & (columns < size)
+        if triangle:
+            wanted &= rows >= columns if triangle == "L" else rows <= columns
+        offsets = crew.tile_offsets(n, 1)
+        tile = member.load(a, (crew.index * n + top) * n + crew.rank, wanted, offsets=offsets)
+        return team.real_where(rows == columns, tile) if triangle else tile
+
+    def copy(top: Value, power: Value) -> Value:
+        tile = given(top)
+        crew.store_tile(top, tile, inside)
+        return jnp.maximum(power, scaling.power_below(tile))
+
+    zeros = crew.down_columns(crew.filled(0, team.part_type(layout.dtype)))
+    power = crew.join(crew.each_tile(member.opaque(n), copy, zeros), side=1, combine=jnp.maximum)
+    scale, reciprocal = scaling.scale_and_reciprocal(power)
+
+    def add_adjoint(top: Value, _: None) -> None:
+        rows, offsets = top + crew.tile_rows, crew.tile_offsets(layout.pitch, 1)
+        place, wanted = crew.place(crew.rank, top), inside & (rows < n)
+        stored = member.load(crew.matrices, place, wanted, offsets=offsets)
+        total = stored * reciprocal + team.conjugate(given(top)) * reciprocal
+        mean = team.select(rows == columns, total * 0.5, total) if triangle else total * 0.5
+        member.store(crew.matrices, place, mean, wanted, offsets=offsets)
+
+    crew.each_tile(size, add_adjoint, None)
+    return scale

@@ -1,0 +1,57 @@
+"""Scales numbers and vectors. A power of two is exact, and keeps squares within range."""
+
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_kernels.team import Complex, Member, Value, conjugate
+
+
+def _bits(x: Value) -> Value:
+    return lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
+
+
+def _exponent_field(dtype: np.dtype) -> tuple[int, int]:
+    """Its lowest bit, and all its bits."""
+    info = np.finfo(dtype)
+    return 1 << info.nmant, ((1 << info.nexp) - 1) << info.nmant
+
+
+def power_below(values: Value) -> Value:
+    """The largest power of two within any of a pytree's parts; infinity if one is not finite."""
+    parts = jax.tree.leaves(values)
+    _, field = _exponent_field(parts[0].dtype)
+    largest = functools.reduce(jnp.maximum, (_bits(part) & field for part in parts))
+    return lax.bitcast_convert_type(largest, parts[0].dtype)
+
+
+def ratio(numerator: float, power: Value) -> Value:
+    """Of two powers of two, where it is normal."""
+    unit, _ = _exponent_field(power.dtype)
+    exponents = round(math.log2(numerator)) + 2 * (np.finfo(power.dtype).maxexp - 1)
+    bits = np.array(exponents * unit, f"u{power.dtype.itemsize}").view(f"i{power.dtype.itemsize}")
+    return lax.bitcast_convert_type(bits.item() - _bits(power), power.dtype)
+
+
+def signs_differ(a: Value, b: Value) -> Value:
+    """1 or 0, by the sign bits."""
+    return ((_bits(a) ^ _bits(b)) < 0).astype(np.int32)
+
+
+def scale_and_reciprocal(power: Value) -> tuple[Value, Value]:
+    """A normal power of two near `power`, or NaN for infinity; and its normal reciprocal."""
+    tiny = float(np.finfo(power.dtype).tiny)
+    normal = jnp.minimum(jnp.maximum(power, tiny), 1 / tiny)
+    return jnp.where(power < np.inf, normal, np.nan), ratio(1, normal)
+
+
+def unit_factor(member: Member, pivot: Value, pivot_squared: Value, length_squared: Value) -> Value:
+    """What gives a vector unit length, and makes its entry `pivot` real and positive."""
+    if isinstance(pivot, Complex):
+        return conjugate(pivot) * member.rsqrt(length_squared * pivot_squared)
+    factor = member.rsqrt(length_squared)
+    return jnp.where(pivot < 0, -factor, factor)

@@ -2,9 +2,24 @@
 
 from jaxgpuops._core.explain import explain
 from jaxgpuops.eigen.api import eigh, eigvalsh
+from jaxgpuops.eigen.functions import expmh, funmh, inv_sqrtmh, logmh, powmh, project_psd, sqrtmh
 from jaxgpuops.filtering.api import convolve, correlate
 from jaxgpuops.padding.api import mask_padding
 
 __version__ = "0.1.0"
 
-__all__ = ["convolve", "correlate", "eigh", "eigvalsh", "explain", "mask_padding"]
+__all__ = [
+    "convolve",
+    "correlate",
+    "eigh",
+    "eigvalsh",
+    "explain",
+    "expmh",
+    "funmh",
+    "inv_sqrtmh",
+    "logmh",
+    "mask_padding",
+    "powmh",
+    "project_psd",
+    "sqrtmh",
+]

@@ -11,7 +11,8 @@ from tests.offline import compile_for_gpu
 
 def everything(x, small, large):
     x = jgo.convolve(jgo.mask_padding(x, 77), small, "same")
-    return jgo.eigh(jgo.convolve(x, large, "same").reshape(-1, 3, 3))
+    x = jgo.expmh(jgo.convolve(x, large, "same").reshape(-1, 3, 3))
+    return jgo.eigh(x.reshape(-1, 20, 20))
 
 
 if __name__ == "__main__":

@@ -55,12 +55,10 @@ def test_pallas_never_falls_back():
 
 
 @pytest.mark.parametrize("implementation", ["pallas", "interpret"])
-@pytest.mark.parametrize(
-    ("a", "message"), [(array(9, 9), "9 x 9"), (array(2, 2, dtype=np.complex64), "complex64")]
-)
-def test_a_problem_with_no_kernel_is_refused_while_tracing(a, message, implementation):
-    with pytest.raises(ValueError, match=message):
-        jax.eval_shape(functools.partial(jgo.eigh, implementation=implementation), a)
+@pytest.mark.parametrize("f", [jgo.eigh, jgo.logmh])
+def test_a_problem_with_no_kernel_is_refused_while_tracing(f, implementation):
+    with pytest.raises(ValueError, match="513 x 513"):
+        jax.eval_shape(functools.partial(f, implementation=implementation), array(513, 513))
 
 
 @pytest.mark.parametrize("platform", ["cpu", "rocm", "tpu"])
@@ -99,9 +97,28 @@ def test_the_footprint_chooses_the_filter_kernel(taps, device, kernel):
     assert step.kernel == kernel and "shared memory" in step.reason
 
 
+@pytest.mark.parametrize(
+    ("f", "batch", "n", "dtype", "kernel", "reason"),
+    [
+        (jgo.eigh, 1000, 1, "complex64", "lane_jacobi", "registers"),
+        (jgo.eigh, 1000, 33, "float32", "householder_ql", "fits in shared memory"),
+        (jgo.eigvalsh, 1000, 20, "float32", "householder_ql", "fits in shared memory"),
+        (jgo.eigvalsh, 1000, 512, "float32", "householder_bisection", "too large"),
+        (jgo.eigvalsh, 1, 512, "float32", "reference", "cuSOLVER is faster"),
+        (jgo.eigh, 1000, 512, "float32", "reference", "cuSOLVER is faster"),
+        (jgo.eigh, 1, 160, "float64", "reference", "cuSOLVER is faster"),
+    ],
+)
+def test_the_size_chooses_the_eigensolver(f, batch, n, dtype, kernel, reason, x64):
+    a = array(batch, n, n, dtype=dtype)
+    (step,) = jgo.explain(f, a, device="H100")
+    assert step.kernel == kernel and reason in step.reason
+    assert jgo.explain(f, a, implementation="pallas", device="H100")[0].kernel != "reference"
+
+
 def test_explain_says_why_it_takes_the_reference():
-    (step,) = jgo.explain(jgo.eigh, np.eye(9), device="H100")
-    assert step.kernel == "reference" and "9 x 9" in step.reason
+    (step,) = jgo.explain(jgo.eigh, array(513, 513), device="H100")
+    assert step.kernel == "reference" and "513 x 513" in step.reason
     assert "No jaxgpuops" in str(jgo.explain(jax.numpy.sin, 1.0))
 
 

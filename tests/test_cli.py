@@ -2,13 +2,14 @@
 
 import json
 
+import jax
 import numpy as np
 import pytest
 from PIL import Image
 
-from jaxgpuops.cli import bench_rows
 from jaxgpuops.cli.main import main
 from jaxgpuops.cli.orientation import analyse, pad_into_batch
+from jaxgpuops.cli.rows import eigen, filtering
 from pallas_kernels import team
 
 
@@ -77,9 +78,15 @@ def test_bench_refuses_a_cpu(monkeypatch, capsys):
 
 
 def test_the_benchmarks_error_check_passes_right_answers_only(x64):
-    for row in bench_rows.rows_for_filter((2, 9, 12), (3, 4), "float32", target=1):
+    for row in filtering.rows_for_filter((2, 9, 12), (3, 4), "float32", target=1):
         for f in (row.ours, *row.peers.values()):
             assert row.error(f(*row.operands)) < 1e-5 < row.error(1.01 * f(*row.operands))
+
+
+def test_the_benchmarks_eigh_error_checks_pass_right_answers_only(x64):
+    for row in *eigen.rows_for_matrices(16, 5, "complex64", 1), *eigen.function_rows(7, "eigh"):
+        result = jax.jit(row.ours)(*row.operands)
+        assert row.error(result) < 1e-5 < row.error(jax.tree.map(lambda x: 1.01 * x, result))
 
 
 @pytest.mark.gpu

@@ -75,11 +75,31 @@ def test_gradients_make_no_padded_copy(boundary):
 
 
 @pytest.mark.parametrize(
-    ("n", "dtype"), [(1, "float32"), (2, "float64"), (3, "float32"), (8, "float32"), (8, "float64")]
+    ("n", "dtype"),
+    [(1, "float32"), (2, "complex64"), (8, "float64"), (33, "float32"), (96, "complex128")],
 )
-@pytest.mark.parametrize("f", [jgo.eigh, jgo.eigvalsh])
-def test_eigh_needs_no_workspace(f, n, dtype, x64):
-    assert temporary_bytes(f, ((10**6, n, n), dtype)) < 4096
+def test_eigh_needs_no_workspace(n, dtype, x64):
+    assert temporary_bytes(jgo.eigh, ((2_100_000 // n, n, n), dtype)) < 4096
+
+
+@pytest.mark.parametrize(("n", "dtype"), [(3, "float32"), (16, "complex64"), (64, "float64")])
+def test_eigvalsh_stores_no_vectors(n, dtype, x64):
+    def f(a, sizes, **how):
+        return jgo.eigvalsh(a, "U", False, sizes=sizes, **how)
+
+    assert temporary_bytes(f, ((10**5, n, n), dtype), ((10**5,), "int32")) < 10**5 * n * 3 * 8
+
+
+def test_the_workspace_of_eigh_does_not_grow_with_the_batch():
+    assert temporary_bytes(jgo.eigh, ((10**4, 512, 512), "float32")) < 140 * 512 * 516 * 4
+
+
+@pytest.mark.parametrize("dtype", ["float32", "complex128"])
+def test_a_matrix_function_and_its_gradient(dtype, x64):
+    def f(a, **how):
+        return jax.value_and_grad(lambda a: abs(jgo.logmh(a, **how)).sum())(a)
+
+    assert temporary_bytes(f, ((10**5, 3, 3), dtype)) < 10**5 * 9 * 16 * 4
 
 
 @pytest.mark.parametrize("dtype", ["bool", "float8_e5m2", "bfloat16", "float32", "complex128"])
@@ -121,5 +141,5 @@ def test_other_supported_gpus(name):
     environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
     assert (
         subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1]).strip()
-        == b"4 kernels"
+        == b"6 kernels"
     )

@@ -9,6 +9,7 @@ from jax.test_util import check_grads
 
 import jaxgpuops as jgo
 from tests.helpers import random, run
+from tests.matrices import positive_definite, ragged
 
 
 def pushforward(a, da, **options):
@@ -71,3 +72,42 @@ def test_the_ignored_triangle(any_implementation):
     np.testing.assert_allclose(w, [1, 3], rtol=1e-6)
     np.testing.assert_allclose(gradient, [[0.5, 0], [1, 0.5]], atol=1e-6)
     assert not dw.any()
+
+
+def test_a_tie_for_the_largest_entry(any_implementation):
+    rng = np.random.default_rng(0)
+    # On a ring, all entries of each vector have one size.
+    hopping = np.exp(1j * rng.uniform(0.1, 0.6, (50, 3, 1))) * np.roll(np.eye(3), 1, 0)
+    a, da = np.complex64(hopping), random(rng, (50, 3, 3), "complex64")
+
+    def both(a, da, **how):
+        return jax.jvp(lambda a: jgo.eigh(a, **how).eigenvectors, (a,), (da,))
+
+    v, dv = run(both, a, da, implementation=any_implementation)
+    pivots = (v.imag == 0) & (v.real > 0.5)
+    assert pivots.any(-2).all() and abs(dv.imag[pivots]).max() < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("n", "dtype"), [(3, "complex128"), (9, "float64")])
+def test_generalised_derivatives_match_finite_differences(n, dtype, x64):
+    a, b = positive_definite(np.random.default_rng(0), (2, 2, n, n), dtype)
+    f = jax.jit(lambda a, b: jgo.eigh(a, b=b, sizes=[n, n - 1], subset_by_index=(1, n)))
+    check_grads(f, (a, b[0]), order=2, modes=["rev"], eps=1e-6)
+
+
+@pytest.mark.parametrize("generalised", [False, True])
+def test_nan_in_padding_reaches_no_gradient(generalised):
+    a, sizes = ragged(positive_definite(np.random.default_rng(0), (4, 3, 3), "complex64"))
+
+    def gradients(a, sizes=None):
+        (w, v), pullback = jax.vjp(
+            lambda a, b: tuple(jgo.eigh(a, b=b if generalised else None, sizes=sizes)), a, a.mT
+        )
+        return pullback((1 / w, v / v))  # Not finite in the padding.
+
+    for padded, alone in zip(
+        jax.jit(gradients)(a, sizes), jax.jit(gradients)(a[2, :2, :2]), strict=True
+    ):
+        assert np.isfinite(padded).all() and not np.asarray(padded)[np.isnan(a)].any()
+        np.testing.assert_allclose(padded[2, :2, :2], alone, atol=1e-4)

@@ -43,6 +43,26 @@ BAD_CALLS = [
     (lambda: jgo.eigh(SQUARE.astype(np.float16)), TypeError, "float16.*float32"),
     (lambda: jgo.eigh(SQUARE, "X"), ValueError, "UPLO='X'"),
     (lambda: jgo.eigh(SQUARE, None, "no"), TypeError, "symmetrize_input='no'"),
+    *(
+        (lambda s=subset: jgo.eigh(SQUARE, subset_by_index=s), kind, r"subset_by_index=.*start")
+        for kind, subsets in [
+            (ValueError, [(0, 3), (1, 1), (-1, 2)]),
+            (TypeError, [1, (0, 1.0), (0,)]),
+        ]
+        for subset in subsets
+    ),
+    (lambda: jgo.eigh(SQUARE, b=np.eye(3)), ValueError, r"b has shape \(3, 3\)"),
+    (lambda: jgo.eigh([SQUARE] * 2, b=[SQUARE] * 3), ValueError, "b has shape.*broadcast"),
+    (lambda: jgo.eigh(SQUARE, b=SQUARE.astype(jnp.bfloat16)), TypeError, "b has dtype bfloat16"),
+    (lambda: jgo.eigh(SQUARE, sizes=1.5), TypeError, "sizes has dtype float32"),
+    (lambda: jgo.eigh(SQUARE, sizes=[1, 2]), ValueError, r"sizes has shape \(2,\)"),
+    (lambda: jgo.sqrtmh(X), ValueError, r"a has shape \(4, 5\).*square"),
+    (lambda: jgo.logmh(SQUARE, floor=K), ValueError, r"floor has shape \(3,\)"),
+    (lambda: jgo.powmh(SQUARE, 1j), TypeError, "p has dtype complex64"),
+    (lambda: jgo.expmh(SQUARE, implementation="fast"), ValueError, "implementation='fast'"),
+    (lambda: jgo.funmh(SQUARE, "exp"), TypeError, "f must be a function"),
+    (lambda: jgo.funmh(SQUARE, lambda w: w * jnp.ones(2)), ValueError, "f returned.*elementwise"),
+    (lambda: jgo.funmh(SQUARE, jnp.add, K), ValueError, r"args\[0\] has shape \(3,\)"),
     (lambda: jgo.mask_padding(X, [1, 2]), ValueError, r"lengths has shape \(2,\).*\(4,\)"),
     (lambda: jgo.mask_padding(X, [1] * 4, 0), ValueError, r"lengths has shape \(4,\)"),
     (lambda: jgo.mask_padding(X, [1.0] * 4), TypeError, "lengths has dtype float32"),

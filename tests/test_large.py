@@ -96,11 +96,11 @@ def test_the_same_bits_on_every_run():
         jax.tree.map(assert_same, gradients(), gradients())
 
 
-def test_eigh_of_two_million_complex_matrices_finishes():
+@pytest.mark.parametrize("how", ["pallas", "reference"])
+def test_eigh_of_two_million_complex_matrices_finishes(how):
     a = np.broadcast_to(np.complex64([[2, 1j], [-1j, 2]]), (2_100_000, 2, 2))
-    np.testing.assert_allclose(
-        jgo.eigh(a).eigenvalues, np.broadcast_to([1, 3], (2_100_000, 2)), rtol=1e-6
-    )
+    w, _ = jgo.eigh(a, implementation=how)
+    np.testing.assert_allclose(w, np.broadcast_to([1, 3], (2_100_000, 2)), rtol=1e-6)
 
 
 class TestPast2To31Elements:

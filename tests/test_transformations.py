@@ -18,6 +18,7 @@ X = random(np.random.default_rng(0), (8, 2, 2), "float32")
 OPERATIONS = {
     "correlate": lambda x, **how: jgo.correlate(x, TAPS, "same", boundary="reflect", **how),
     "eigh": lambda x, **how: jgo.eigh(x, **how).eigenvectors,
+    "expmh": jgo.expmh,
     "mask_padding": lambda x, **how: jgo.mask_padding(x, 1, **how),
 }
 
@@ -60,7 +61,7 @@ def test_nested_vmap_is_one_launch(operation):
     lowered = (
         jax.jit(f).trace(np.ones((3, 8, 5, 2, 2), np.float32)).lower(lowering_platforms=("cuda",))
     )
-    assert launches(lowered) == (1, False)
+    assert launches(lowered) == (2 if operation is jgo.expmh else 1, False)
     assert "stablehlo.while" not in lowered.as_text()
 
 
@@ -113,16 +114,28 @@ def test_a_sharded_batch_stays_sharded(operation, axis_type):
             assert_close(compiled(x), values)
 
 
+# Each takes a batch, and three numbers that all its members share.
+SHARING = {
+    "convolve": jgo.convolve,
+    "powmh": lambda x, p: jgo.powmh(
+        x, p[0] / 2, floor=p[2] / 9, sizes=1 + (x[:, 0, 0] > 0).astype(int)
+    ),
+    "funmh": lambda x, p: jgo.funmh(x, lambda w, own: own * jnp.sin(w * p).sum(), x[:, 0, 0]),
+    "generalised": lambda x, p: jgo.eigh(x, b=jnp.diag(p[::2]), sizes=2).eigenvectors,
+}
+
+
 @pytest.mark.parametrize("style", ["auto", "explicit", "shard_map"])
-def test_a_shared_filters_gradient_sums_over_devices(style):
+@pytest.mark.parametrize("name", SHARING)
+def test_a_shared_operands_gradient_sums_over_devices(name, style):
     mesh, spec = (
         mesh_of(AxisType.Explicit if style == "explicit" else AxisType.Auto),
         PartitionSpec("batch"),
     )
-    f = jgo.convolve
+    f = SHARING[name]
     if style == "shard_map":
         f = jax.shard_map(f, mesh=mesh, in_specs=(spec, PartitionSpec()), out_specs=spec)
-    expected = gradient_of(functools.partial(jgo.convolve, X))(TAPS)
+    expected = jax.jit(gradient_of(functools.partial(SHARING[name], X)))(TAPS)
     with jax.set_mesh(mesh):
         x = jax.device_put(X, NamedSharding(mesh, spec))
         assert_close(
@@ -169,3 +182,22 @@ def test_explain_knows_where_the_compiler_divides_the_work():
         (mapped, jax.device_put(X, sharding), "lane_jacobi"),
     ]:
         assert jgo.explain(f, x, device="H100")[0].kernel == kernel
+
+
+def test_plain_arguments_for_each_matrix_of_an_explicitly_sharded_batch():
+    def f(a):
+        return jgo.powmh(a, np.arange(8) / 4, floor=0.5, sizes=np.arange(8) % 3)
+
+    expected = gradient_of(f)(X)
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        assert_close(jax.jit(gradient_of(f))(jax.device_put(X, PartitionSpec("batch"))), expected)
+
+
+def test_vmap_over_arguments_alone():
+    def f(p, size, b):
+        root = jgo.funmh(X, lambda w: jnp.abs(w) ** p, sizes=size)
+        return jgo.eigvalsh(root, b=b, sizes=size)
+
+    arguments = np.float32([0.5, 2]), np.int32([2, 1]), np.float32([np.eye(2), np.diag([2, 3])])
+    expected = [jax.jit(f)(*each) for each in zip(*arguments, strict=True)]
+    assert_close(jax.jit(jax.vmap(f))(*arguments), expected)

@@ -57,6 +57,8 @@ class Operation:
     rule_params: tuple[str, ...] = ()
     # Whether a leading axis of one broadcasts, so that vmap needn't copy an unmapped operand.
     broadcasts: bool = False
+    # Under shard_map, whether to make all operands vary alike. Results vary as the first does.
+    varies_alike: bool = True
 
     @functools.cached_property
     def _primitive(self) -> Primitive:
@@ -74,9 +76,8 @@ class Operation:
     def __call__(
         self, *operands: jax.Array, implementation: Implementation, **params: Any
     ) -> list[jax.Array]:
-        return self._primitive.bind(
-            *sharding.vary_alike(operands), implementation=implementation, **params
-        )
+        alike = sharding.vary_alike(operands) if self.varies_alike else operands
+        return self._primitive.bind(*alike, implementation=implementation, **params)
 
     def _run_eagerly(self, *operands: jax.Array, **params: Any) -> list[jax.Array]:
         params.update(dict.fromkeys(self.rule_params))

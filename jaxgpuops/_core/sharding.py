@@ -52,6 +52,14 @@ def shard_like(x: jax.Array, aval: Any) -> jax.Array:
     return jax.reshard(x, aval.sharding) if aval.sharding.mesh.explicit_axes else x
 
 
+def shard_batch_like(x: jax.Array, aval: Any, batch_axes: int) -> jax.Array:
+    """The same for leading axes alone, except those of one, which broadcast."""
+    if not aval.sharding.mesh.explicit_axes:
+        return x
+    spec = [None if x.shape[i] == 1 else aval.sharding.spec[i] for i in range(batch_axes)]
+    return jax.reshard(x, NamedSharding(aval.sharding.mesh, PartitionSpec(*spec)))
+
+
 def divides(mesh: Any, manual_axes: Collection[str]) -> bool:
     """Whether the compiler, and not shard_map alone, divides a program among this mesh."""
     return mesh.size > math.prod(mesh.shape[name] for name in manual_axes)

@@ -12,9 +12,10 @@ import jax.numpy as jnp
 
 from jaxgpuops._core.table import format_table
 from jaxgpuops.cli import timing
-from jaxgpuops.cli.bench_rows import FAMILIES, Row
 from jaxgpuops.cli.errors import CommandError, check_writable
 from jaxgpuops.cli.info import versions
+from jaxgpuops.cli.rows import FAMILIES
+from jaxgpuops.cli.rows.row import Row
 from pallas_kernels import team
 
 NEAR_FLOOR = 1.25  # A row this close to its floor has met its target, whatever the peer does.
@@ -30,6 +31,7 @@ class Ceilings:
 @dataclasses.dataclass(frozen=True)
 class Result:
     name: str
+    shape: tuple[int, ...]  # Of the first operand.
     ms: float
     peer: str
     peer_ms: float
@@ -64,7 +66,8 @@ def _measure(row: Row, ceilings: Ceilings, earlier: Mapping[str, Result]) -> Res
         for name, peer in row.peers.items()
     }
     if row.baseline:
-        peers["our valid"] = earlier[row.baseline].ms
+        label, name = row.baseline
+        peers[label] = earlier[name].ms
     peer = min(peers, key=peers.__getitem__)
     speedup = peers[peer] / ours.kernel_ms
     floor = row.bytes_moved / ceilings.bytes_per_ms
@@ -78,6 +81,7 @@ def _measure(row: Row, ceilings: Ceilings, earlier: Mapping[str, Result]) -> Res
     }
     return Result(
         name=row.name,
+        shape=row.operands[0].shape,
         ms=ours.kernel_ms,
         peer=peer,
         peer_ms=peers[peer],

@@ -38,6 +38,7 @@ def run() -> None:
         "correlate, 100,000 taps": jgo.explain(jgo.correlate, array(10**6), array(10**5), "valid"),
         "eigh, 3 x 3": jgo.explain(jgo.eigh, array(10**6, 3, 3)),
         "eigh, 32 x 32": jgo.explain(jgo.eigh, array(10**4, 32, 32)),
+        "eigh, 300 x 300": jgo.explain(jgo.eigh, array(100, 300, 300)),
         "mask_padding": jgo.explain(jgo.mask_padding, array(64, 1024), array(64, dtype=np.int32)),
     }
     print(", ".join(f"{name} {version}" for name, version in versions().items()))

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from jaxgpuops import __version__
 from jaxgpuops.cli import bench, demo, info
-from jaxgpuops.cli.bench_rows import FAMILIES
 from jaxgpuops.cli.errors import CommandError
+from jaxgpuops.cli.rows import FAMILIES
 
 
 def _parser() -> argparse.ArgumentParser:

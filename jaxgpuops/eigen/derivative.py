@@ -17,7 +17,9 @@ from jaxgpuops.eigen.matrices import (
 )
 
 
-def _mixing(w: jax.Array, a_in_basis: jax.Array, da_in_basis: jax.Array, sizes: jax.Array | None) -> jax.Array:
+def _mixing(
+    w: jax.Array, a_in_basis: jax.Array, da_in_basis: jax.Array, sizes: jax.Array | None
+) -> jax.Array:
     """X with dV = V X: it solves X M - M X = Vᴴ dA V between distinct values, and is else zero.
 
     M is diag(w) in value. Its blocks at repeated values have derivatives off the diagonal, though,

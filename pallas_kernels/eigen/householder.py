@@ -108,7 +108,9 @@ def tridiagonalise(crew: Crew) -> None:
         # Step 0 reflects nothing, and its zero becomes the last row's coupling.
         above, column = jnp.where(k > 0, k - 1, n - 1), crew.place(0, k)
         row = team.multiply_add(
-            member.load(products, product_start(k + 1) + k, crew.seated), pending.p_factors, pending.last_row
+            member.load(products, product_start(k + 1) + k, crew.seated),
+            pending.p_factors,
+            pending.last_row,
         )
         row = team.multiply_add(pending.pivot, pending.v_factors, row)
         place = tridiagonal.place(layout, crew.slot, k)
@@ -118,7 +120,9 @@ def tridiagonalise(crew: Crew) -> None:
         row = team.select(columns < k, row, 0)
         member.store(matrices, column + crew.rank, conjugate(row), in_column, offsets=own)
         norm_squared = crew.join(team.abs_squared(row), side=0)
-        beside, pivot, tau = _reflection(crew, norm_squared, member.load(matrices, column + above, crew.seated))
+        beside, pivot, tau = _reflection(
+            crew, norm_squared, member.load(matrices, column + above, crew.seated)
+        )
         updates = [
             ((products, product_start(k + 1)), pending.p_factors),
             ((matrices, crew.place(0, jnp.minimum(k + 1, n - 1))), pending.v_factors),
@@ -138,7 +142,9 @@ def tridiagonalise(crew: Crew) -> None:
         member.store(result, tridiagonal.place(layout, crew.slot, above) + 1, beside, leads)
         if "taus" in member.scratch:
             member.store(member.scratch["taus"], k * layout.slots + crew.slot, tau, leads)
-        return _Pending(last_row, pivot, -conj_v, conj_v * team.real_product(tau, tau * vav) - conj_p)
+        return _Pending(
+            last_row, pivot, -conj_v, conj_v * team.real_product(tau, tau * vav) - conj_p
+        )
 
     zeros = crew.filled(0, layout.dtype)
     member.store(products, product_start(n) + crew.rank, zeros, in_column, offsets=own)
@@ -177,4 +183,6 @@ def form_basis(crew: Crew) -> None:
     diagonal, inside = crew.place(crew.rank, crew.rank), crew.columns < n
     offsets = [column * (layout.pitch + 1) for column in crew.own]
     entries = member.load(matrices, diagonal, inside, offsets=offsets)
-    member.store(matrices, diagonal, entries + crew.filled(1, layout.dtype), inside, offsets=offsets)
+    member.store(
+        matrices, diagonal, entries + crew.filled(1, layout.dtype), inside, offsets=offsets
+    )

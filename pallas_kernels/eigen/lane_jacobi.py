@@ -96,7 +96,9 @@ def _round(member: Member, n: int, state: State) -> State:
         matrix[p, p], matrix[q, q] = matrix[p, p] - moved, matrix[q, q] + moved
         matrix[p, q] = jax.tree.map(jnp.zeros_like, matrix[p, q])
         for k in set(range(n)) - {p, q}:
-            for j, entry in zip((p, q), rotated(_get(matrix, k, p), _get(matrix, k, q)), strict=True):
+            for j, entry in zip(
+                (p, q), rotated(_get(matrix, k, p), _get(matrix, k, q)), strict=True
+            ):
                 _set(matrix, k, j, entry)
         if columns:
             columns[p], columns[q] = rotated(columns[p], columns[q])
@@ -174,7 +176,9 @@ def eigh(
             used = origin < size
             keys[i], values[i] = jnp.where(used, keys[i], np.inf), jnp.where(used, values[i], 0)
             if columns:
-                columns[i] = team.select(used & (member.arange(n, size.dtype) < size), columns[i], 0)
+                columns[i] = team.select(
+                    used & (member.arange(n, size.dtype) < size), columns[i], 0
+                )
         ranks = _ranks(keys)
         for value, rank in zip(values, ranks, strict=True):
             member.store(w, lane.index * n + rank, value, lane.live)

@@ -1,5 +1,7 @@
 """Moves tiny matrices between a batch and the registers of one thread each."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from pallas_kernels import team
@@ -21,7 +23,7 @@ class Lane:
         start = self.index * count
         return self.member.load(batch, start, self.live, offsets=range(count), width=width)
 
-    def write_columns(self, batch: Buffer, columns: list[Value], places: list[Value]) -> None:
+    def write_columns(self, batch: Buffer, columns: list[Value], places: Sequence[Value]) -> None:
         """Through shared memory, which puts the columns in their places and coalesces the stores."""
         member, pitch, entries = self.member, self.plan.pitch, self._entries
         matrices, down = member.scratch["matrices"], range(0, entries, self.plan.order)
@@ -29,6 +31,8 @@ class Lane:
             member.store(matrices, member.team_rank * pitch + place, column, offsets=down)
         member.barrier()
         flat = member.team_rank + member.team_size * member.arange(entries, np.dtype(np.int32))
-        values = member.load(matrices, 0, offsets=flat + team.divide(flat, entries)[0] * (pitch - entries))
+        values = member.load(
+            matrices, 0, offsets=flat + team.divide(flat, entries)[0] * (pitch - entries)
+        )
         inside = flat < (self.plan.batch - self._first) * entries
         member.store(batch, self._first * entries, values, inside, offsets=flat)

@@ -21,7 +21,7 @@ class Layout:
     team_size: int
     in_workspace: bool = False  # Whether the matrices are in global memory, not in shared.
     tiles_at_once: int = 1
-    refinement: tuple[int, int] = (12, 2)
+    refinement: tuple[int, int] = (8, 2)
 
     @property
     def width(self) -> int:

@@ -16,6 +16,7 @@ LARGEST_LANE_ORDER = {"float32": 11, "float64": 9, "complex64": 8, "complex128":
 SMALLEST_BISECTED_ORDER = {"float32": 30, "float64": 60}
 REGISTERS = {"float32": 72, "float64": 104, "complex64": 96, "complex128": 104}
 LARGEST_PAIRED_ORDER = 72
+LARGEST_PRODUCT_BYTES = 256
 TEAM_SIZES = 128, 256, 384, 512
 
 
@@ -24,7 +25,7 @@ class LanePlan:
     batch: int
     order: int
     dtype: np.dtype
-    vectors: bool
+    vectors: bool = True
 
     kernel = "lane_jacobi"
     reason = "a matrix fits in one thread's registers"
@@ -42,6 +43,19 @@ class LanePlan:
 
     def __str__(self) -> str:
         return f"{self.policy}, one {self.order}x{self.order} matrix a thread"
+
+
+@dataclasses.dataclass(frozen=True)
+class ProductPlan(LanePlan):
+    kernel = "lane_products"
+
+
+def no_product_kernel(n: int, dtype: np.dtype, derivative_order: int) -> str | None:
+    if derivative_order > 1:
+        return "the products of higher derivatives are XLA's"
+    if not isinstance(n, int) or n * n * dtype.itemsize > LARGEST_PRODUCT_BYTES:
+        return "the products of matrices past one thread's registers are XLA's"
+    return None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,16 +79,23 @@ class TeamPlan:
     @property
     def policy(self) -> team.TeamPolicy:
         layout = self.layout
-        league_size, scratch = team.ceil_div(self.batch, layout.slots), layout.scratch(not self.solver)
+        league_size, scratch = (
+            team.ceil_div(self.batch, layout.slots),
+            layout.scratch(not self.solver),
+        )
         return team.TeamPolicy(league_size, layout.team_size, scratch, self.teams_in_flight)
 
     @property
     def solver_layout(self) -> Layout:
         n, real = self.layout.order, team.part_type(self.layout.dtype)
         # QL's chains fill one warp. Bisection wants every thread.
-        crew_size = 4 if self.solver == "ql" else team.ceil_div(team.round_up(n, 4), self.solver_columns)
+        crew_size = (
+            4 if self.solver == "ql" else team.ceil_div(team.round_up(n, 4), self.solver_columns)
+        )
         team_size = team.round_up(crew_size, team.WARPGROUP_SIZE)
-        return Layout(n, real, crew_size, team_size // crew_size, team_size, refinement=self.layout.refinement)
+        return Layout(
+            n, real, crew_size, team_size // crew_size, team_size, refinement=self.layout.refinement
+        )
 
     @property
     def solver_policy(self) -> team.TeamPolicy:
@@ -124,7 +145,9 @@ def _cheapest(device: team.Device, plans: list[TeamPlan]) -> list[TeamPlan]:
 
         work = in_whole_warps(layout.crew_size)
         if not plan.solver:
-            work = 0.5 * work + 0.35 * in_whole_warps(layout.chunks) + in_whole_warps(1) / layout.order
+            work = (
+                0.5 * work + 0.35 * in_whole_warps(layout.chunks) + in_whole_warps(1) / layout.order
+            )
         # The more teams share a core, the less they keep in step.
         waves = max(1, teams / at_once)
         waves += (math.ceil(waves) - waves) / at_once
@@ -137,7 +160,14 @@ def team_plan(device: team.Device, batch: int, n: int, dtype: np.dtype, vectors:
     bisects = n >= SMALLEST_BISECTED_ORDER[team.part_type(dtype).name]
     solver = None if vectors else "bisection" if bisects else "ql"
     crew_size = _crew_size(n, dtype)
-    layout = Layout(n, dtype, crew_size, 1, team.round_up(crew_size, team.WARPGROUP_SIZE), tiles_at_once=4 if n > LARGEST_PAIRED_ORDER else 1)
+    layout = Layout(
+        n,
+        dtype,
+        crew_size,
+        1,
+        team.round_up(crew_size, team.WARPGROUP_SIZE),
+        tiles_at_once=4 if n > LARGEST_PAIRED_ORDER else 1,
+    )
     if plans := list(_plans_in_shared_memory(device, TeamPlan(batch, layout, solver))):
         return _cheapest(device, plans)[0]
     plan = TeamPlan(batch, dataclasses.replace(layout, in_workspace=True), solver)
@@ -159,5 +189,20 @@ def unsupported(n: int) -> str | None:
     return None
 
 
-def why_slower(device: team.Device, batch: int, n: int, dtype: np.dtype, vectors: bool) -> str | None:
-    return None
+def why_slower(
+    device: team.Device, batch: int, n: int, dtype: np.dtype, vectors: bool
+) -> str | None:
+    """Where cuSOLVER measured faster on an H200. It can spread one matrix over many cores."""
+    plan = choose(device, batch, n, dtype, vectors)
+    if isinstance(plan, LanePlan):
+        return None
+    if plan.layout.in_workspace:
+        if vectors:
+            return "cuSOLVER is faster on matrices that are too large for shared memory"
+        slower = batch < n // 8
+    elif vectors and dtype == np.float64:
+        # cuSOLVER has a faster route for a batch up to n = 128, and another for one matrix.
+        slower = 1 < batch <= 32 if 112 < n <= 128 else batch == 1 and n > 128
+    else:
+        slower = False
+    return "cuSOLVER is faster on so few matrices of this size" if slower else None

@@ -86,7 +86,9 @@ def diagonalise(crew: Crew) -> None:
         )
         if vectors:
             rotations = member.scratch["rotations"]
-            member.store(rotations, _top_place(layout, chain_slot, side), top.astype(rotations.dtype))
+            member.store(
+                rotations, _top_place(layout, chain_slot, side), top.astype(rotations.dtype)
+            )
         return top
 
     def one_round(state: tuple[Value, Value, Value]) -> tuple[Value, Value, Value]:

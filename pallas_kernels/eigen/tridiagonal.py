@@ -38,7 +38,11 @@ def store_pairs(
 def _copy(crew: Crew, pairs: Buffer, to_scratch: bool) -> None:
     """The thread's rows, between scratch and a batch of shape (..., n, 2)."""
     member, layout = crew.member, crew.layout
-    near = member.scratch["tridiagonal"], place(layout, crew.slot, crew.rank), _offsets(layout, crew.own)
+    near = (
+        member.scratch["tridiagonal"],
+        place(layout, crew.slot, crew.rank),
+        _offsets(layout, crew.own),
+    )
     far_offsets = [2 * row + part for row in crew.own for part in (0, 1)]
     far = pairs, (crew.index * layout.order + crew.rank) * 2, far_offsets
     source, target = (far, near) if to_scratch else (near, far)

@@ -1,8 +1,7 @@
-"""What the benchmark measures: each row's operands, peers, error check and target."""
+"""The benchmark's rows for filters."""
 
-import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,57 +10,7 @@ import numpy as np
 from jax import lax
 
 import jaxgpuops as jgo
-
-Function = Callable[..., Any]
-
-
-@dataclasses.dataclass(frozen=True)
-class Row:
-    name: str
-    ours: Function
-    operands: Sequence[jax.Array]
-    error: Callable[[Any], float]  # Of our result, relative to an independent answer.
-    bytes_moved: int
-    target: float  # The least that the peer's time over ours may be.
-    peers: Mapping[str, Function] = dataclasses.field(default_factory=dict)  # The fastest counts.
-    baseline: str | None = None  # An earlier row to compare with, in place of peers.
-    products: int = 0
-    in_place: bool = False
-
-
-def _normal(shape: Sequence[int], dtype: str, seed: int = 0) -> jax.Array:
-    return jax.device_put(
-        np.random.default_rng(seed).standard_normal(shape, np.float32).astype(dtype)
-    )
-
-
-def _by(shape: Sequence[int]) -> str:
-    return "x".join(map(str, shape))
-
-
-def eigh_rows() -> Iterator[Row]:
-    def error(a: Any, result: Any) -> float:
-        a, w, v = (np.asarray(x[-4096:], np.float64) for x in (a, *result))
-        residual = abs((v * w[:, None]) @ v.mT - (a + a.mT) / 2).max() / abs(w).max()
-        return float(max(residual, abs(v.mT @ v - np.eye(v.shape[-1])).max()))
-
-    for n, batch, dtype, target in [
-        (2, 2**20, "float32", 300),
-        (3, 2**20, "float32", 250),
-        (3, 2**20, "float64", 180),
-        (4, 2**19, "float32", 120),
-        (8, 2**17, "float32", 30),
-    ]:
-        a = _normal((batch, n, n), dtype)
-        yield Row(
-            f"eigh {_by(a.shape)} {dtype}",
-            jgo.eigh,
-            [a],
-            functools.partial(error, a),
-            bytes_moved=2 * a.nbytes + a.nbytes // n,
-            target=target,
-            peers={"cuSOLVER": jnp.linalg.eigh},
-        )
+from jaxgpuops.cli.rows.row import Function, Row, by, normal
 
 
 def _lax_convolution(x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -97,9 +46,9 @@ def rows_for_filter(
 ) -> Iterator[Row]:
     """The valid correlation beside its peers; then its gradients and boundaries beside it."""
     valid = functools.partial(jgo.correlate, mode="valid")
-    x, kernel = _normal(shape, dtype), _normal(taps, dtype, 1)
-    y = _normal(jax.eval_shape(valid, x, kernel).shape, dtype, 2)
-    name = f"correlate {_by(shape)} by {_by(taps)} {dtype}"
+    x, kernel = normal(shape, dtype), normal(taps, dtype, 1)
+    y = normal(jax.eval_shape(valid, x, kernel).shape, dtype, 2)
+    name = f"correlate {by(shape)} by {by(taps)} {dtype}"
     halos = [0] * (x.ndim - kernel.ndim) + [n - 1 for n in taps]
 
     def row(
@@ -129,7 +78,7 @@ def rows_for_filter(
         peers["slices"] = _shifted_slices
     yield row(name, valid, [x, kernel], x, kernel, target=target, peers=peers)
 
-    beside_forward: dict[str, Any] = {"baseline": name, "target": 1 / 2}
+    beside_forward: dict[str, Any] = {"baseline": ("our valid", name), "target": 1 / 2}
     padded = jnp.pad(y, [(n, n) for n in halos])
     yield row(
         f"{name}, gradient in x",
@@ -158,7 +107,7 @@ def rows_for_filter(
             [y, kernel],
             jnp.pad(y, margins, mode),
             kernel,
-            baseline=name,
+            baseline=("our valid", name),
             target=1 / 1.15,
         )
 
@@ -178,32 +127,3 @@ def correlate_rows() -> Iterator[Row]:
         ((10, 113, 911), (3, 50, 400), "float32", 8),
     ]:
         yield from rows_for_filter(shape, taps, dtype, target)
-
-
-def padding_rows() -> Iterator[Row]:
-    rows, positions, depth = shape = 256, 2048, 512
-    x = _normal(shape, "bfloat16")
-    lengths = np.random.default_rng(0).integers(positions // 2, positions + 1, rows, np.int32)
-    steps = np.arange(positions, dtype=np.int32)
-
-    def where(x: jax.Array, lengths: jax.Array) -> jax.Array:
-        return jnp.where(steps[None, :, None] < lengths[:, None, None], x, 0)
-
-    def scatter(x: jax.Array, lengths: jax.Array) -> jax.Array:
-        return x.at[np.arange(rows, dtype=np.int32)[:, None], lengths[:, None] + steps[None]].set(
-            0, mode="drop"
-        )
-
-    yield Row(
-        f"mask_padding {_by(shape)} bfloat16",
-        jgo.mask_padding,
-        [x, jnp.asarray(lengths)],
-        lambda result: float((result != where(x, jnp.asarray(lengths))).any()),
-        bytes_moved=int((positions - lengths).sum()) * depth * x.dtype.itemsize,
-        target=5,
-        peers={"where": where, ".at[].set": scatter},
-        in_place=True,
-    )
-
-
-FAMILIES = {"correlate": correlate_rows, "eigh": eigh_rows, "padding": padding_rows}

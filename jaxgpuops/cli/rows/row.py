@@ -1,0 +1,37 @@
+"""One row of the benchmark: its operands, peers, error check and target."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+Function = Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    name: str
+    ours: Function
+    operands: Sequence[jax.Array]
+    error: Callable[[Any], float]  # Of our result, relative to an independent answer.
+    bytes_moved: int
+    target: float  # The least that the peer's time over ours may be.
+    peers: Mapping[str, Function] = dataclasses.field(default_factory=dict)  # The fastest counts.
+    # In place of peers, an earlier row to compare with: what to call it, and its name.
+    baseline: tuple[str, str] | None = None
+    products: int = 0
+    in_place: bool = False
+
+
+def normal(shape: Sequence[int], dtype: str, seed: int = 0) -> jax.Array:
+    rng = np.random.default_rng(seed)
+    x = rng.standard_normal(shape, np.float32)
+    if dtype.startswith("complex"):
+        x = x + 1j * rng.standard_normal(shape, np.float32)
+    return jax.device_put(x.astype(dtype))
+
+
+def by(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape))

@@ -18,35 +18,12 @@ from tests.helpers import assert_same, random, run
 from tests.matrices import hard_matrices, lapack_measures
 
 # Both sides of each change of kernel, of its sums, or of its memory.
+COMMON_SIZES = [1, 2, 3, 16, 17, 32, 33, 64, 65, 72, 73, 512]
 SIZES = {
-    "float32": [
-        1,
-        2,
-        3,
-        4,
-        5,
-        8,
-        11,
-        12,
-        16,
-        17,
-        29,
-        30,
-        32,
-        33,
-        64,
-        65,
-        72,
-        73,
-        128,
-        129,
-        232,
-        237,
-        512,
-    ],
-    "float64": [1, 2, 3, 7, 9, 10, 16, 17, 32, 33, 59, 60, 64, 65, 72, 73, 128, 129, 163, 167, 512],
-    "complex64": [1, 2, 3, 4, 8, 9, 16, 17, 29, 30, 32, 33, 64, 65, 72, 73, 128, 163, 167, 512],
-    "complex128": [1, 2, 3, 6, 7, 16, 17, 32, 33, 59, 60, 64, 65, 72, 73, 115, 119, 512],
+    "float32": [*COMMON_SIZES, 4, 5, 8, 11, 12, 29, 30, 128, 129, 234, 235, 236, 237],
+    "float64": [*COMMON_SIZES, 7, 9, 10, 59, 60, 128, 129, 162, 163, 166, 167],
+    "complex64": [*COMMON_SIZES, 4, 8, 9, 29, 30, 128, 165, 166, 167],
+    "complex128": [*COMMON_SIZES, 6, 7, 59, 60, 116, 117, 118],
 }
 # The interpreter takes seconds to compile each.
 INTERPRETED = [
@@ -103,9 +80,9 @@ def test_eigvalsh_agrees_with_numpy(n, dtype, how, x64):
 @pytest.mark.races
 @pytest.mark.slow
 def test_teams_take_turns_in_a_workspace(target):
-    a = hard_batch(13, "float32")[::4]
-    chosen = plan.team_plan(target.device, len(a), 13, a.dtype, vectors=True)
-    layout = dataclasses.replace(chosen.layout, slots=3, in_workspace=True, tiles_at_once=2)
+    a = hard_batch(21, "float32")[::12]
+    chosen = plan.team_plan(target.device, len(a), 21, a.dtype, vectors=True)
+    layout = dataclasses.replace(chosen.layout, crew_size=72, slots=1, in_workspace=True)
     chosen = dataclasses.replace(chosen, layout=layout, teams_in_flight=2)
     solve = jax.jit(lambda a: householder_ql.eigh(chosen, target, {"a": a}, None))
     check_accuracy(a, *jax.device_get(solve(a)))

@@ -127,6 +127,14 @@ class TestPast2To31Elements:
         assert jgo.explain(f, x, kernel)[0].kernel == "global"
         assert_same(f(x, kernel), np.uint32([[[0, 0], [0, 4]]]) + np.uint32(kernel.size))
 
+    @pytest.mark.parametrize("n", [8, 32])
+    def test_the_eigensolver(self, n):
+        spectrum = np.arange(n, dtype=np.float32)
+        a = jnp.broadcast_to(np.diag(spectrum[::-1]), (2**31 // n**2 + 3, n, n))
+        w, v = jgo.eigh(a, implementation="pallas")
+        assert (w == spectrum[None]).all()
+        assert (v == np.eye(n, dtype=np.float32)[None, ::-1]).all()
+
     def test_the_mask(self):
         y = jgo.mask_padding(
             jnp.ones((3, 32800, 32800), np.int8), [32800, 7, 32799], implementation="pallas"

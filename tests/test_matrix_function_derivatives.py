@@ -78,6 +78,7 @@ def exact_difference(f, points):
     [
         (jnp.log, lambda x: x.ln(), 1e-6),
         (jax.lax.rsqrt, lambda x: 1 / x.sqrt(), 1e6),
+        (jnp.sqrt, lambda x: x.sqrt(), 0.3),
         (jnp.exp, lambda x: x.exp(), 3.0),
     ],
 )
@@ -95,10 +96,10 @@ def test_differences_are_accurate_at_every_gap(ours, exact, at, dtype, x64):
 def test_a_function_that_cancels_or_jumps():
     w = np.float32([1e-3, 1.0001e-3])
     np.testing.assert_allclose(
-        divided_differences(lambda x: jnp.log(1 + x), w, 1), 0.999, rtol=1e-4
+        divided_differences(lambda x: jnp.log(1 + x), w, order=1), 0.999, rtol=1e-4
     )
     w = np.float32([-1e-5, 1e-5, 1])
-    np.testing.assert_allclose(divided_differences(jnp.sign, w, 1)[0], [0, 1e5, 2], rtol=1e-4)
+    np.testing.assert_allclose(divided_differences(jnp.sign, w, order=1)[0], [0, 1e5, 2], rtol=1e-4)
 
 
 def test_slopes_at_kinks_and_at_zero():

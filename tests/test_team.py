@@ -63,6 +63,32 @@ def test_each_thread_leaves_a_loop_and_takes_a_branch_by_itself(target):
     )
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_shuffle_and_a_vote(target, dtype):
+    def body(member, x, out):
+        index = member.league_rank * THREADS + member.team_rank
+        mine = member.load(x, index)
+        theirs = member.shuffle_xor(mine, 4)
+        member.store(out, index, jnp.where(member.team_any(mine > 10), -theirs, theirs))
+
+    x = random(np.random.default_rng(0), (2, THREADS), dtype)
+    x[1, 200] = 11
+    swapped = x[:, np.arange(THREADS) ^ 4]
+    assert_same(launch(body, target, x, 2), np.stack([swapped[0], -swapped[1]]))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(("name", "power", "ulps"), [("rsqrt", -0.5, 2), ("reciprocal", -1, 1)])
+def test_roots_and_reciprocals_over_the_whole_range(target, dtype, name, power, ulps):
+    def body(member, x, out):
+        member.store(out, member.team_rank, getattr(member, name)(member.load(x, member.team_rank)))
+
+    tiny = np.finfo(dtype).tiny
+    x = np.geomspace(tiny, 1 / tiny, THREADS).astype(dtype)
+    exact = (x.astype(np.longdouble) ** power).astype(dtype)
+    np.testing.assert_array_max_ulp(launch(body, target, x), exact, ulps)
+
+
 def test_a_masked_load_is_zero_and_may_be_out_of_bounds(target):
     def body(member, x, out):
         member.store(

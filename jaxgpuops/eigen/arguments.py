@@ -40,14 +40,9 @@ def as_sizes(value: Any, shape: tuple[int, ...]) -> jax.Array | None:
     if value is None:
         return None
     n = shape[-1]
-    if not isinstance(value, jax.Array) and isinstance(n, int):
-        # JAX would wrap a large int64 around as it narrows it.
-        integers = isinstance(value, np.ndarray | np.integer) and value.dtype.kind in "iu"
-        value = (
-            np.minimum(np.maximum(value, 0), n, dtype=np.float64).astype(np.int32)
-            if integers
-            else value
-        )
+    if isinstance(value, np.ndarray | np.integer) and value.dtype in (np.int64, np.uint64):
+        # JAX would wrap a large one around as it narrows it.
+        value = value.clip(0, np.iinfo(np.int32).max)
     sizes = as_array("sizes", value)
     if sizes.size and not jnp.issubdtype(sizes.dtype, np.integer):
         raise TypeError(f"sizes has dtype {sizes.dtype}; pass integers.")

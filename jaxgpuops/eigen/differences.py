@@ -7,9 +7,13 @@ and the cubature is taken wherever the quotient can't prove it wrong.
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+
+from jaxgpuops.eigen.matrices import spectral_radius
 
 Scalar = Callable[[jax.Array], jax.Array]
 
@@ -59,9 +63,31 @@ def _difference(f: Scalar, radius: jax.Array, *unsorted: jax.Array) -> jax.Array
     return level[0][0]
 
 
-def divided_differences(f: Scalar, w: jax.Array, order: int) -> jax.Array:
+def _of_root(x: jax.Array, y: jax.Array) -> jax.Array:
+    return 1 / (jnp.sqrt(x) + jnp.sqrt(y))
+
+
+def _of_inverse_root(x: jax.Array, y: jax.Array) -> jax.Array:
+    a, b = lax.rsqrt(x), lax.rsqrt(y)
+    return -(a * b) * (a * b / (a + b))
+
+
+# These first differences have forms that don't cancel, which are both exact and cheaper.
+_CLOSED_FORMS: dict[Any, Callable[..., jax.Array]] = {
+    jnp.sqrt: _of_root,
+    lax.rsqrt: _of_inverse_root,
+}
+
+
+def divided_differences(
+    f: Callable[..., jax.Array], w: jax.Array, *parameters: jax.Array, order: int
+) -> jax.Array:
     """f[w_i, w_j, ...] for every choice of order + 1 points from the vector `w`."""
-    table = functools.partial(_difference, f, jnp.abs(w).max())
+    table: Callable[..., jax.Array]
+    if order == 1 and f in _CLOSED_FORMS:
+        table = _CLOSED_FORMS[f]
+    else:
+        table = functools.partial(_difference, lambda x: f(x, *parameters), spectral_radius(w))
     for axis in reversed(range(order + 1)):
-        table = jax.vmap(table, [0 if i == axis else None for i in range(order + 1)])  # type: ignore[assignment]
+        table = jax.vmap(table, [0 if i == axis else None for i in range(order + 1)])
     return table(*[w] * (order + 1))

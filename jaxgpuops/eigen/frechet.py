@@ -45,7 +45,7 @@ def derivative(
 
     def table_of(w: jax.Array, *parameters: jax.Array) -> jax.Array:
         if w.ndim == 1:
-            return divided_differences(lambda x: f(x, *parameters), w, order)
+            return divided_differences(f, w, *parameters, order=order)
         shared = [p.shape[0] == 1 for p in parameters]
         return jax.vmap(table_of, [0, *(None if same else 0 for same in shared)])(
             w, *(p[0] if same else p for p, same in zip(parameters, shared, strict=True))
@@ -84,7 +84,7 @@ def _reference(
 
 
 def _unsupported(a: Any, *_: Any, order: int, **__: Any) -> str | None:
-    return plan.no_product_kernel(a.shape[-1], a.dtype, order)
+    return plan.unsupported_products(a.shape[-1], a.dtype, order)
 
 
 def _kernel(
@@ -124,7 +124,7 @@ def _along_parameter(
     if jnp.iscomplexobj(tangent):
         basis = np.concatenate([basis, basis * 1j])
         weights = jnp.concatenate([weights.real, weights.imag], -1)
-    slopes = jax.vmap(slope, out_axes=-1)(basis)
+    slopes = jax.vmap(slope, out_axes=-1)(jnp.asarray(basis))
     return (slopes * weights[..., None, None, :].astype(slopes.dtype)).sum(-1)
 
 

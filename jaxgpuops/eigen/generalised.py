@@ -8,7 +8,6 @@ import numpy as np
 from jax import lax
 
 from jaxgpuops.eigen.matrices import (
-    FUSED_ORDER,
     adjoint,
     hermitian,
     leading_square,
@@ -17,6 +16,9 @@ from jaxgpuops.eigen.matrices import (
     row_and_column,
     with_positive_pivots,
 )
+
+# Elimination takes a pass through memory for each column, so past here it is cuSOLVER's job.
+ELIMINATED_ORDER = 8
 
 
 def _eliminate(b: jax.Array, identity: jax.Array) -> jax.Array:
@@ -40,7 +42,7 @@ def to_ordinary(
     identity = on_diagonal(b).astype(b.dtype)
     a, b = leading_square(hermitian(a, triangle), sizes), hermitian(b, triangle)
     b = leading_square(b, sizes, identity)
-    if b.shape[-1] <= FUSED_ORDER:
+    if isinstance(b.shape[-1], int) and b.shape[-1] <= ELIMINATED_ORDER:
         x = _eliminate(b, identity)
     else:
         factor = lax.linalg.cholesky(b, symmetrize_input=False)

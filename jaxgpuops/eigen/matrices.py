@@ -1,16 +1,18 @@
 """Small operations on batches of square matrices, in plain lax."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 # Up to here a product is elementwise work that fuses; cuBLAS is slow on tiny matrices.
-FUSED_ORDER = 8
+FUSED_ORDER = 16
 
 
 def product(a: jax.Array, b: jax.Array) -> jax.Array:
-    if a.shape[-1] <= FUSED_ORDER:
+    if isinstance(a.shape[-1], int) and a.shape[-1] <= FUSED_ORDER:
         return (a[..., :, :, None] * b[..., None, :, :]).sum(-2)
     return jnp.matmul(a, b, precision="highest")
 
@@ -70,7 +72,14 @@ def with_positive_pivots(v: jax.Array) -> jax.Array:
     return jnp.where(pivots, v.real.astype(v.dtype), v)
 
 
+def spectral_radius(w: jax.Array) -> jax.Array:
+    if not isinstance(w.shape[-1], int) or w.shape[-1] > FUSED_ORDER:
+        return jnp.abs(w).max(-1)
+    # XLA may give each short row of a reduction a whole block, at 20 times the cost of `eigh`.
+    return functools.reduce(jnp.maximum, (jnp.abs(w[..., i]) for i in range(w.shape[-1])))
+
+
 def rounding_error(w: jax.Array, sizes: jax.Array | None) -> jax.Array:
     """n ε max|w|, in an array that broadcasts against the values `w`."""
     n = w.shape[-1] if sizes is None else sizes[..., None].astype(w.dtype)
-    return n * float(jnp.finfo(w.dtype).eps) * jnp.abs(w).max(-1, keepdims=True)
+    return n * float(jnp.finfo(w.dtype).eps) * spectral_radius(w)[..., None]

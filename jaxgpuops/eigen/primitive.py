@@ -1,6 +1,6 @@
 """The eigendecomposition primitive. It returns the values, and then the vectors if `vectors`.
 
-Its operands are the matrices and, optionally, their sizes: int32, from 0 to n, of the batch's shape.
+It takes the matrices and, optionally, their sizes: int32, from 0 to n, of the batch's shape.
 """
 
 import math

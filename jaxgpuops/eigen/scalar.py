@@ -67,7 +67,7 @@ def trace(
     scalars = [jnp.zeros_like(x, shape=()) for x in (w, *parameters)]
     traced = jax.make_jaxpr(checked)(*scalars)
     jaxpr, count = traced.jaxpr, len(scalars)
-    captured = [x for x in traced.consts if isinstance(x, jax.core.Tracer)]
+    captured: list[jax.Array] = [x for x in traced.consts if isinstance(x, jax.core.Tracer)]
     constants = [None if isinstance(x, jax.core.Tracer) else x for x in traced.consts]
 
     def part(take: Callable[[jax.Array], jax.Array]) -> Callable[..., jax.Array]:

@@ -34,6 +34,7 @@ class Crew:
         self.tile_columns = self.down_columns(self.columns)
         self.tile_rows = self.across_columns(member.arange(width, _INDEX))
 
+        self._matrix_start = layout.matrix_start(self.slot)
         index_type = team.index_type(batch * layout.order**2)
         self._first = member.league_rank.astype(index_type) * layout.slots
         self.index = self._first + self.slot  # Of the crew's matrix in the batch.
@@ -53,7 +54,7 @@ class Crew:
 
     def place(self, row: Value, column: Value) -> Value:
         """Of an entry of the crew's matrix, in `matrices`."""
-        return self.slot * self.layout.slot_pitch + column * self.layout.pitch + row
+        return self._matrix_start + column * self.layout.pitch + row
 
     def tile_offsets(self, row_stride: int, column_stride: int) -> list[int]:
         return [row * row_stride + self.own[column] * column_stride for column, row in self._tile]

@@ -97,7 +97,7 @@ def tridiagonalise(crew: Crew) -> None:
     in_column, leads = columns < layout.height, crew.rank == 0
 
     def product_start(k: Value) -> Value:
-        return ((k & 1) * layout.slots + crew.slot) * layout.height
+        return layout.product_start(crew.slot) + (k & 1) * layout.height
 
     def load_row(row: Value, count: Value) -> Value:
         offsets = [column * layout.pitch for column in own]

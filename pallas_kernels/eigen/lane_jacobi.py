@@ -165,7 +165,7 @@ def eigh(
         member: Member, a: Buffer, w: Buffer, v: Buffer | None = None, sizes: Buffer | None = None
     ) -> None:
         lane = Lane(member, plan)
-        size = sizes and member.load(sizes, lane.index, lane.live)
+        size: Value = sizes and member.load(sizes, lane.index, lane.live)
         matrix, scale = _read_scaled(lane, a, size, triangle)
         matrix, columns, origins, rounds = _diagonalise(member, plan, matrix, sizes is not None)
         good = (rounds < MAX_SWEEPS * n) & (scale > 0)
@@ -176,9 +176,8 @@ def eigh(
             used = origin < size
             keys[i], values[i] = jnp.where(used, keys[i], np.inf), jnp.where(used, values[i], 0)
             if columns:
-                columns[i] = team.select(
-                    used & (member.arange(n, size.dtype) < size), columns[i], 0
-                )
+                inside = used & (member.arange(n, size.dtype) < size)
+                columns[i] = team.select(inside, columns[i], 0)
         ranks = _ranks(keys)
         for value, rank in zip(values, ranks, strict=True):
             member.store(w, lane.index * n + rank, value, lane.live)

@@ -24,7 +24,7 @@ class Lane:
         return self.member.load(batch, start, self.live, offsets=range(count), width=width)
 
     def write_columns(self, batch: Buffer, columns: list[Value], places: Sequence[Value]) -> None:
-        """Through shared memory, which puts the columns in their places and coalesces the stores."""
+        """Through shared memory, which puts the columns in order and coalesces the stores."""
         member, pitch, entries = self.member, self.plan.pitch, self._entries
         matrices, down = member.scratch["matrices"], range(0, entries, self.plan.order)
         for column, place in zip(columns, places, strict=True):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 
@@ -20,8 +21,6 @@ class Layout:
     slots: int
     team_size: int
     in_workspace: bool = False  # Whether the matrices are in global memory, not in shared.
-    tiles_at_once: int = 1
-    refinement: tuple[int, int] = (8, 2)
 
     @property
     def width(self) -> int:
@@ -42,15 +41,33 @@ class Layout:
         return team.ceil_div(self.height, self.crew_size)
 
     @property
+    def tiles_at_once(self) -> int:
+        """In a pass. With one column to a thread there are few warps to hide a load's latency."""
+        return 4 if self.crew_size > 2 * team.WARP_SIZE else 1
+
+    @property
     def pitch(self) -> int:
         """Between columns. An odd count of chunks puts neighbours in different banks."""
         return (self.chunks | 1) * self.width
 
-    @property
-    def slot_pitch(self) -> int:
-        """Between matrices: such that a column of one carries on in the banks of the last's."""
-        used = self.order * self.pitch // self.width
-        return (used + (self.chunks - used) % BANK_CHUNKS) * self.width
+    def _start(self, slot: Any, size: int) -> Any:
+        """Of a slot's `size` entries, placed so that neighbouring crews use different banks.
+
+        A column of each slot carries on in the banks where the last one's ended, which suits
+        threads that take a chunk each. Where those fill whole lines, the next ones are skewed,
+        which suits crews that read one chunk, or one entry to a thread.
+        """
+        used, common = size // self.width, math.gcd(self.chunks, BANK_CHUNKS)
+        skew = team.divide(slot, BANK_CHUNKS // common)[0] * (common // 2)
+        skew = skew if self.crew_size < team.WARP_SIZE else 0
+        return (slot * (used + (self.chunks - used) % BANK_CHUNKS) + skew) * self.width
+
+    def matrix_start(self, slot: Any) -> Any:
+        return self._start(slot, self.order * self.pitch)
+
+    def product_start(self, slot: Any) -> Any:
+        """Of a slot's two sides in "products", each a column."""
+        return self._start(slot, 2 * self.height)
 
     @property
     def shuffled_threads(self) -> int:
@@ -64,9 +81,11 @@ class Layout:
     def scratch(self, vectors: bool) -> dict[str, team.Scratch]:
         n, slots, real = self.order, self.slots, team.part_type(self.dtype)
         # Most come in two sides, so that one can be written while the other is still being read.
+        matrices = self.matrix_start(slots - 1) + n * self.pitch
+        products = self.product_start(slots - 1) + 2 * self.height
         buffers = {
-            "matrices": team.Scratch((slots, self.slot_pitch), self.dtype, int(self.in_workspace)),
-            "products": team.Scratch((2, slots, self.height), self.dtype),
+            "matrices": team.Scratch((matrices,), self.dtype, level=int(self.in_workspace)),
+            "products": team.Scratch((products,), self.dtype),
             "tridiagonal": team.Scratch((n, slots, 2), real),
         }
         if self.shares > 1:

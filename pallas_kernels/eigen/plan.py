@@ -1,4 +1,4 @@
-"""Chooses the kernel and the launch for a batch of eigenproblems."""
+"""Chooses the kernel and the launch for a batch of eigenproblems. The figures are from an H200."""
 
 import dataclasses
 import functools
@@ -11,17 +11,23 @@ from pallas_kernels import team
 from pallas_kernels.eigen.layout import Layout
 
 MAX_ORDER = 512
-LANE_TEAM_SIZE = 128
+# Past these Jacobi runs out of registers, and compiles slowly. A team is then about as fast.
 LARGEST_LANE_ORDER = {"float32": 11, "float64": 9, "complex64": 8, "complex128": 6}
-SMALLEST_BISECTED_ORDER = {"float32": 30, "float64": 60}
-REGISTERS = {"float32": 72, "float64": 104, "complex64": 96, "complex128": 104}
+LARGEST_PRODUCT_BYTES = 256  # Of a matrix, so that three fit in one thread's registers.
+# Two columns to a thread halve the overhead of a step. Past here too few matrices fit in a core
+# for that to keep it busy.
 LARGEST_PAIRED_ORDER = 72
-LARGEST_PRODUCT_BYTES = 256
+# Bisection's work grows with the bits. From here it is at most 1.3 times as slow as QL on a long
+# batch, and twice as fast on a short one.
+SMALLEST_BISECTED_ORDER = {"float32": 30, "float64": 60}
+REGISTERS = {"float32": 72, "float64": 104, "complex64": 96, "complex128": 104}  # Roughly.
 TEAM_SIZES = 128, 256, 384, 512
 
 
 @dataclasses.dataclass(frozen=True)
 class LanePlan:
+    """One matrix to a thread."""
+
     batch: int
     order: int
     dtype: np.dtype
@@ -37,9 +43,9 @@ class LanePlan:
 
     @property
     def policy(self) -> team.TeamPolicy:
-        scratch = {"matrices": team.Scratch((LANE_TEAM_SIZE, self.pitch), self.dtype)}
-        league_size = team.ceil_div(self.batch, LANE_TEAM_SIZE)
-        return team.TeamPolicy(league_size, LANE_TEAM_SIZE, scratch if self.vectors else {})
+        size = team.WARPGROUP_SIZE
+        scratch = {"matrices": team.Scratch((size, self.pitch), self.dtype)} if self.vectors else {}
+        return team.TeamPolicy(team.ceil_div(self.batch, size), size, scratch)
 
     def __str__(self) -> str:
         return f"{self.policy}, one {self.order}x{self.order} matrix a thread"
@@ -50,21 +56,14 @@ class ProductPlan(LanePlan):
     kernel = "lane_products"
 
 
-def no_product_kernel(n: int, dtype: np.dtype, derivative_order: int) -> str | None:
-    if derivative_order > 1:
-        return "the products of higher derivatives are XLA's"
-    if not isinstance(n, int) or n * n * dtype.itemsize > LARGEST_PRODUCT_BYTES:
-        return "the products of matrices past one thread's registers are XLA's"
-    return None
-
-
 @dataclasses.dataclass(frozen=True)
 class TeamPlan:
+    """Several matrices to a team."""
+
     batch: int
     layout: Layout
     solver: str | None  # For values alone, the second launch's method: "ql" or "bisection".
     teams_in_flight: int | None = None
-    solver_columns: int = 2
 
     @property
     def kernel(self) -> str:
@@ -76,32 +75,28 @@ class TeamPlan:
             return "a matrix is too large for shared memory"
         return "a matrix fits in shared memory, but not in one thread's registers"
 
-    @property
+    @functools.cached_property
     def policy(self) -> team.TeamPolicy:
-        layout = self.layout
-        league_size, scratch = (
-            team.ceil_div(self.batch, layout.slots),
-            layout.scratch(not self.solver),
-        )
+        layout, scratch = self.layout, self.layout.scratch(vectors=not self.solver)
+        league_size = team.ceil_div(self.batch, layout.slots)
         return team.TeamPolicy(league_size, layout.team_size, scratch, self.teams_in_flight)
 
     @property
     def solver_layout(self) -> Layout:
         n, real = self.layout.order, team.part_type(self.layout.dtype)
-        # QL's chains fill one warp. Bisection wants every thread.
-        crew_size = (
-            4 if self.solver == "ql" else team.ceil_div(team.round_up(n, 4), self.solver_columns)
-        )
+        # QL's chains fill one warp. In bisection each thread finds two values.
+        crew_size = 4 if self.solver == "ql" else team.round_up(n, 4) // 2
         team_size = team.round_up(crew_size, team.WARPGROUP_SIZE)
-        return Layout(
-            n, real, crew_size, team_size // crew_size, team_size, refinement=self.layout.refinement
-        )
+        return Layout(n, real, crew_size, team_size // crew_size, team_size)
 
     @property
     def solver_policy(self) -> team.TeamPolicy:
         layout = self.solver_layout
         scratch = {"tridiagonal": layout.scratch(vectors=False)["tridiagonal"]}
         return team.TeamPolicy(team.ceil_div(self.batch, layout.slots), layout.team_size, scratch)
+
+    def resident_teams(self, device: team.Device) -> int:
+        return self.policy.resident_teams(device, REGISTERS[self.layout.dtype.name])
 
     def __str__(self) -> str:
         text = f"{self.policy}, {self.layout.crew_size} threads a matrix"
@@ -117,10 +112,6 @@ def _crew_size(n: int, dtype: np.dtype) -> int:
     return team.round_up(least, min(team.WARP_SIZE, 1 << max(0, least.bit_length() - 4)))
 
 
-def _resident_teams(device: team.Device, plan: TeamPlan) -> int:
-    return plan.policy.resident_teams(device, REGISTERS[plan.layout.dtype.name])
-
-
 def _plans_in_shared_memory(device: team.Device, single: TeamPlan) -> Iterator[TeamPlan]:
     layout = single.layout
     threads = layout.crew_size if single.solver else max(layout.crew_size, layout.chunks)
@@ -128,50 +119,39 @@ def _plans_in_shared_memory(device: team.Device, single: TeamPlan) -> Iterator[T
         for slots in range(1, team_size // threads + 1):
             larger = dataclasses.replace(layout, slots=slots, team_size=team_size)
             plan = dataclasses.replace(single, layout=larger)
-            if _resident_teams(device, plan):
+            if plan.resident_teams(device):
                 yield plan
 
 
-def _cheapest(device: team.Device, plans: list[TeamPlan]) -> list[TeamPlan]:
-    """A core's time is about half waiting, once for each wave of teams, and half work."""
-    resident = [_resident_teams(device, plan) for plan in plans]
-    wait = max(teams * plan.layout.slots for teams, plan in zip(resident, plans, strict=True))
+def _cost(device: team.Device, plan: TeamPlan, capacity: int) -> float:
+    """One core's time, in units of the work on a matrix. It holds `capacity` of them at best."""
+    layout, at_once = plan.layout, plan.resident_teams(device)
+    teams = team.ceil_div(plan.policy.league_size, device.cores)
 
-    def cost(plan: TeamPlan, at_once: int) -> float:
-        teams, layout = team.ceil_div(plan.policy.league_size, device.cores), plan.layout
+    def in_whole_warps(threads: int) -> float:
+        return team.round_up(layout.slots * threads, team.WARP_SIZE) / threads
 
-        def in_whole_warps(threads: int) -> float:
-            return team.round_up(layout.slots * threads, team.WARP_SIZE) / threads
-
-        work = in_whole_warps(layout.crew_size)
-        if not plan.solver:
-            work = (
-                0.5 * work + 0.35 * in_whole_warps(layout.chunks) + in_whole_warps(1) / layout.order
-            )
-        # The more teams share a core, the less they keep in step.
-        waves = max(1, teams / at_once)
-        waves += (math.ceil(waves) - waves) / at_once
-        return (waves * wait + teams * work) * layout.team_size**0.05
-
-    return [p for p, _ in sorted(zip(plans, resident, strict=True), key=lambda pair: cost(*pair))]
+    work = in_whole_warps(layout.crew_size)
+    if not plan.solver:  # The reflections, the rotations, and the chains that find those.
+        work = 0.5 * work + 0.35 * in_whole_warps(layout.chunks) + in_whole_warps(1) / layout.order
+    # Each wave of teams also waits out one matrix's latency. Teams that share a core drift apart,
+    # which blurs the last wave.
+    waves = max(1, teams / at_once)
+    waves += (math.ceil(waves) - waves) / at_once
+    # In a larger team, more threads wait at each barrier.
+    return (waves * (0.5 * capacity + 6) + teams * work) * layout.team_size**0.1
 
 
 def team_plan(device: team.Device, batch: int, n: int, dtype: np.dtype, vectors: bool) -> TeamPlan:
     bisects = n >= SMALLEST_BISECTED_ORDER[team.part_type(dtype).name]
     solver = None if vectors else "bisection" if bisects else "ql"
     crew_size = _crew_size(n, dtype)
-    layout = Layout(
-        n,
-        dtype,
-        crew_size,
-        1,
-        team.round_up(crew_size, team.WARPGROUP_SIZE),
-        tiles_at_once=4 if n > LARGEST_PAIRED_ORDER else 1,
-    )
+    layout = Layout(n, dtype, crew_size, 1, team.round_up(crew_size, team.WARPGROUP_SIZE))
     if plans := list(_plans_in_shared_memory(device, TeamPlan(batch, layout, solver))):
-        return _cheapest(device, plans)[0]
-    plan = TeamPlan(batch, dataclasses.replace(layout, in_workspace=True), solver)
-    return dataclasses.replace(plan, teams_in_flight=device.cores)
+        capacity = max(plan.resident_teams(device) * plan.layout.slots for plan in plans)
+        return min(plans, key=lambda plan: _cost(device, plan, capacity))
+    # A second team on each core would push the workspaces out of the cache.
+    return TeamPlan(batch, dataclasses.replace(layout, in_workspace=True), solver, device.cores)
 
 
 @functools.lru_cache(1024)
@@ -189,10 +169,18 @@ def unsupported(n: int) -> str | None:
     return None
 
 
+def unsupported_products(n: int, dtype: np.dtype, derivative_order: int) -> str | None:
+    if derivative_order > 1:
+        return "XLA does the products of higher derivatives"
+    if not isinstance(n, int) or n * n * dtype.itemsize > LARGEST_PRODUCT_BYTES:
+        return "XLA does the products of matrices past one thread's registers"
+    return None
+
+
 def why_slower(
     device: team.Device, batch: int, n: int, dtype: np.dtype, vectors: bool
 ) -> str | None:
-    """Where cuSOLVER measured faster on an H200. It can spread one matrix over many cores."""
+    """Where cuSOLVER measured faster. It can spread one matrix over many cores."""
     plan = choose(device, batch, n, dtype, vectors)
     if isinstance(plan, LanePlan):
         return None
@@ -201,8 +189,8 @@ def why_slower(
             return "cuSOLVER is faster on matrices that are too large for shared memory"
         slower = batch < n // 8
     elif vectors and dtype == np.float64:
-        # cuSOLVER has a faster route for a batch up to n = 128, and another for one matrix.
-        slower = 1 < batch <= 32 if 112 < n <= 128 else batch == 1 and n > 128
+        # It has one fast route for a single matrix, and another for a batch up to n = 128.
+        slower = batch == 1 if n > 128 else n >= 60 and 1 < batch <= n // 5
     else:
         slower = False
     return "cuSOLVER is faster on so few matrices of this size" if slower else None

@@ -43,7 +43,7 @@ def _apply(crew: Crew, slot: Value, row: Value, bottom: Value, side: Value) -> N
     top = member.load(member.scratch["rotations"], _top_place(layout, slot, side)).astype(np.int32)
 
     def place(column: Value) -> Value:
-        return slot * layout.slot_pitch + column * layout.pitch + row
+        return layout.matrix_start(slot) + column * layout.pitch + row
 
     def group(first: Value, count: int, carried: Value) -> Value:
         at = side * layout.order + first

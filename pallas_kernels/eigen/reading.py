@@ -15,6 +15,7 @@ def read_scaled(crew: Crew, a: Buffer, triangle: str | None) -> Value:
     """
     member, layout, n, size = crew.member, crew.layout, crew.layout.order, crew.size
     columns, inside = crew.tile_columns, crew.tile_columns < n
+    rows_at_once = 2 * layout.width  # More loads in flight gain nothing.
 
     def given(top: Value) -> Value:
         rows = top + crew.tile_rows
@@ -25,13 +26,16 @@ def read_scaled(crew: Crew, a: Buffer, triangle: str | None) -> Value:
         tile = member.load(a, (crew.index * n + top) * n + crew.rank, wanted, offsets=offsets)
         return team.real_where(rows == columns, tile) if triangle else tile
 
-    def copy(top: Value, power: Value) -> Value:
-        tile = given(top)
-        crew.store_tile(top, tile, inside)
-        return jnp.maximum(power, scaling.power_below(tile))
+    def copy(first: Value, power: Value) -> Value:
+        tops = [first + row for row in range(0, rows_at_once, layout.width)]
+        tiles = list(map(given, tops))
+        for top, tile in zip(tops, tiles, strict=True):
+            crew.store_tile(top, tile, inside & (top < n))
+        return jnp.maximum(power, scaling.power_below(tiles))
 
     zeros = crew.down_columns(crew.filled(0, team.part_type(layout.dtype)))
-    power = crew.join(crew.each_tile(member.opaque(n), copy, zeros), side=1, combine=jnp.maximum)
+    power = member.loop(0, member.opaque(n), rows_at_once, copy, zeros)
+    power = crew.join(power, side=1, combine=jnp.maximum)
     scale, reciprocal = scaling.scale_and_reciprocal(power)
 
     def add_adjoint(top: Value, _: None) -> None:

@@ -18,6 +18,8 @@ from pallas_kernels.team import Member, Value
 
 Pair = tuple[Value, Value]
 ROTATIONS_AT_ONCE = 4  # 2 or 8 are up to 20% slower.
+# These save a quarter of the sweeps. A larger corner costs about what it saves.
+CORNER_ROWS, NEWTON_STEPS = 8, 2
 
 
 def _overlapped(dtype: np.dtype) -> int:
@@ -32,8 +34,7 @@ def smallest_coupling(dtype: np.dtype) -> float:
 
 def _shift(crew: Crew, slot: Value, top: Value, bottom: Value, refine: Value) -> Value:
     """Wilkinson's. With `refine`, it moves by Newton's method to a value of a larger corner."""
-    member, (window, steps) = crew.member, crew.layout.refinement
-    window = min(window, crew.layout.order)
+    member, window = crew.member, min(CORNER_ROWS, crew.layout.order)
     places = member.take(member.arange(window, top.dtype), [i // 2 for i in range(2 * window)])
     rows = tridiagonal.load_pairs(crew, slot, top, window, places <= bottom - top)
     (first, coupling), (second, _) = rows[:2]
@@ -42,7 +43,7 @@ def _shift(crew: Crew, slot: Value, top: Value, bottom: Value, refine: Value) ->
     radius = radius_squared * member.rsqrt(radius_squared)
     distance = square * member.reciprocal(jnp.abs(half_gap) + radius)
     shift = first + jnp.where(half_gap < 0, distance, -distance)
-    for _ in range(steps):
+    for _ in range(NEWTON_STEPS):
         # Determinants of the corner's trailing blocks, and their slopes in the shift.
         inner, outer, inner_slope, outer_slope = 1.0, rows[-1][0] - shift, 0.0, -1.0
         for diagonal, beside in rows[-2::-1]:
@@ -70,7 +71,7 @@ def _rotate(
 ) -> tuple[_Chain, list[Pair], list[Pair]]:
     """Passes up through `rows`. Returns the chain, the finished row below each, and the rotations.
 
-    It carries the pivot times the product of the radii, a determinant, so no root waits for another.
+    It carries a determinant, the pivot times the radii so far, so no root waits for another.
     """
     smallest, finished, rotations = smallest_coupling(shift.dtype), [], []
     previous, determinant = chain.cosine, chain.pivot
@@ -94,7 +95,7 @@ def _rotate(
 def sweep(
     crew: Crew, slot: Value, top: Value, bottom: Value, refine: Value, first_rotation: Value
 ) -> None:
-    """Over rows `bottom` up to `top`. If there are "rotations", row i's is at first_rotation + i."""
+    """From row `bottom` up to `top`. In "rotations", if any, row i's is at first_rotation + i."""
     member, shift = crew.member, _shift(crew, slot, top, bottom, refine)
     overlapped = _overlapped(shift.dtype)
 

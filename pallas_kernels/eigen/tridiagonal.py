@@ -35,27 +35,33 @@ def store_pairs(
     member.store(member.scratch[name], start, flat, offsets=offsets, width=2)
 
 
-def _copy(crew: Crew, pairs: Buffer, to_scratch: bool) -> None:
-    """The thread's rows, between scratch and a batch of shape (..., n, 2)."""
-    member, layout = crew.member, crew.layout
-    near = (
-        member.scratch["tridiagonal"],
-        place(layout, crew.slot, crew.rank),
-        _offsets(layout, crew.own),
-    )
-    far_offsets = [2 * row + part for row in crew.own for part in (0, 1)]
-    far = pairs, (crew.index * layout.order + crew.rank) * 2, far_offsets
-    source, target = (far, near) if to_scratch else (near, far)
-    inside = member.take(crew.columns, [i // 2 for i in range(len(far_offsets))]) < layout.order
-    values = member.load(*source[:2], inside & crew.live, offsets=source[2], width=2)
-    written = inside if to_scratch else inside & crew.live
-    member.store(*target[:2], values, written, offsets=target[2], width=2)
+def _rows_in_scratch(crew: Crew) -> tuple[Value, list[int]]:
+    return place(crew.layout, crew.slot, crew.rank), _offsets(crew.layout, crew.own)
 
 
-def save(crew: Crew, pairs: Buffer) -> None:
-    _copy(crew, pairs, to_scratch=False)
+def _rows_in_batch(crew: Crew) -> tuple[Value, list[int]]:
+    """The index and offsets of the thread's rows, in a batch of shape (..., n, 2)."""
+    offsets = [2 * row + part for row in crew.own for part in (0, 1)]
+    return (crew.index * crew.layout.order + crew.rank) * 2, offsets
 
 
-def restore(crew: Crew, pairs: Buffer) -> None:
-    _copy(crew, pairs, to_scratch=True)
-    crew.member.barrier()
+def _rows_exist(crew: Crew) -> Value:
+    rows = crew.member.take(crew.columns, [i // 2 for i in range(2 * len(crew.own))])
+    return rows < crew.layout.order
+
+
+def save(crew: Crew, batch: Buffer) -> None:
+    member, wanted = crew.member, _rows_exist(crew) & crew.live
+    index, offsets = _rows_in_scratch(crew)
+    pairs = member.load(member.scratch["tridiagonal"], index, wanted, offsets=offsets, width=2)
+    index, offsets = _rows_in_batch(crew)
+    member.store(batch, index, pairs, wanted, offsets=offsets, width=2)
+
+
+def restore(crew: Crew, batch: Buffer) -> None:
+    member, exist = crew.member, _rows_exist(crew)
+    index, offsets = _rows_in_batch(crew)
+    pairs = member.load(batch, index, exist & crew.live, offsets=offsets, width=2)
+    index, offsets = _rows_in_scratch(crew)
+    member.store(member.scratch["tridiagonal"], index, pairs, exist, offsets=offsets, width=2)
+    member.barrier()

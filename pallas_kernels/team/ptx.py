@@ -142,8 +142,8 @@ def shuffle_xor(x: ir.Value, distance: int) -> ir.Value:
 
     text = shuffle("$1", "$0")
     if x.type.width == 64:
-        halves = f"{shuffle('low', 'low')} {shuffle('high', 'high')}"
-        text = f"{{.reg .b32 low, high; mov.b64 {{low, high}}, $1; {halves} mov.b64 $0, {{low, high}};}}"
+        halves = f"{shuffle('a', 'a')} {shuffle('b', 'b')}"
+        text = f"{{.reg .b32 a, b; mov.b64 {{a, b}}, $1; {halves} mov.b64 $0, {{a, b}};}}"
     return _emit(text, [x], [x.type])[0]
 
 
@@ -153,7 +153,7 @@ def schedule_fence(values: Sequence[ir.Value]) -> None:
 
 
 def rough_rsqrt(x: ir.Value) -> ir.Value:
-    """To 20 bits or more. The full float64 instruction branches, which stops work overlapping with it."""
+    """To 20 bits or more. The full float64 instruction branches, so no work overlaps with it."""
     return _emit(f"rsqrt.approx.ftz.{x.type} $0, $1;", [x], [x.type])[0]
 
 

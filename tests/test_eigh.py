@@ -77,6 +77,16 @@ def test_eigvalsh_agrees_with_numpy(n, dtype, how, x64):
     assert (abs(w - expected) <= bound).all() and (w[:, 1:] >= w[:, :-1]).all()
 
 
+def test_bisection_at_a_value_that_many_blocks_share(kernel_implementation):
+    """Its determinants shrink fastest there."""
+    rng = np.random.default_rng(0)
+    diagonal, beside = (rng.choice([-1, 1] + [0] * zeros, (1000, 33, 1)) for zeros in (2, 10))
+    a = np.float32(diagonal * np.eye(33) + beside * np.eye(33, k=-1))
+    a[:, 0, 0], a[:, 1, 1], a[:, [1, 2], [0, 1]] = 4, -4, 0  # So the first point tried is zero.
+    w = run(jgo.eigvalsh, a, symmetrize_input=False, implementation=kernel_implementation)
+    np.testing.assert_allclose(w, np.linalg.eigvalsh(np.float64(a)), atol=1e-5)
+
+
 @pytest.mark.races
 @pytest.mark.slow
 def test_teams_take_turns_in_a_workspace(target):

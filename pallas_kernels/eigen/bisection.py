@@ -2,6 +2,10 @@
 
 That is more arithmetic than QL, but has no long serial chain. As many values lie below a point as
 there are changes of sign along the determinants of the shifted matrix's trailing blocks.
+
+The determinants must stay in range. With the spectrum inside a radius R, and no coupling under
+ε R / 4, a row multiplies the size max(R |previous|, |current|) by between ε² R / 48 and 2 R. So the
+size is brought to 1 every few rows, and R is as large as that many rows allow.
 """
 
 import jax.numpy as jnp
@@ -12,9 +16,8 @@ from pallas_kernels.eigen import scaling, tridiagonal
 from pallas_kernels.eigen.crew import Crew
 from pallas_kernels.team import Value
 
-# Determinants are rescaled to this size every 4 rows in float32, and every 8 in float64. A row can
-# shrink them by about the type's precision, and grow them by at most 2^13.
-DETERMINANT_SIZE = 2.0**48
+ROWS_AT_ONCE = {"float32": 4, "float64": 8}
+RADIUS = {"float32": 2.0**30, "float64": 2.0**126}
 
 
 def _bounds(crew: Crew, last: Value) -> tuple[Value, Value]:
@@ -31,16 +34,30 @@ def _bounds(crew: Crew, last: Value) -> tuple[Value, Value]:
     return crew.member.loop(0, last + 1, 1, widen, (first, first, jnp.zeros_like(first)))[:2]
 
 
+def _scale_and_square(crew: Crew, factor: Value) -> None:
+    """Multiplies the matrix by `factor`, and replaces each coupling with its square."""
+    member, real = crew.member, factor.dtype
+    least_square = (float(np.finfo(real).eps) * RADIUS[real.name] / 4) ** 2
+
+    def rewrite(row: Value, _: None) -> None:
+        ((diagonal, coupling),) = tridiagonal.load_pairs(crew, crew.slot, row, 1)
+        coupling *= factor
+        pair = diagonal * factor, coupling * coupling + least_square
+        tridiagonal.store_pairs(crew, crew.slot, row, [pair])
+
+    member.barrier()
+    member.loop(crew.rank, crew.layout.order, crew.layout.crew_size, rewrite, None)
+    member.barrier()
+
+
 def _count_below(crew: Crew, last: Value, points: Value) -> Value:
-    # With no coupling at zero, no two determinants in a row are zero.
-    least_square = float(np.finfo(points.dtype).eps / 2) ** 2
+    radius, rows_at_once = RADIUS[points.dtype.name], ROWS_AT_ONCE[points.dtype.name]
 
     def extend(first: Value, rows: int, state: tuple[Value, ...]) -> tuple[Value, ...]:
         previous, current, changes = state
-        factor = scaling.ratio(DETERMINANT_SIZE, scaling.power_below([previous, current]))
+        factor = scaling.ratio(1, scaling.power_below([previous * radius, current]))
         previous, current = previous * factor, current * factor
-        for diagonal, coupling in reversed(tridiagonal.load_pairs(crew, crew.slot, first, rows)):
-            square = coupling * coupling + least_square
+        for diagonal, square in reversed(tridiagonal.load_pairs(crew, crew.slot, first, rows)):
             previous, current = current, (diagonal - points) * current - square * previous
             changes += scaling.signs_differ(previous, current)
         return previous, current, changes
@@ -48,12 +65,17 @@ def _count_below(crew: Crew, last: Value, points: Value) -> Value:
     ((corner, _),) = tridiagonal.load_pairs(crew, crew.slot, last, 1)
     previous, current = crew.filled(1, points.dtype), corner - points
     start = previous, current, scaling.signs_differ(previous, current)
-    return crew.member.loop_back(0, last, points.dtype.itemsize, extend, start)[2]
+    return crew.member.loop_back(0, last, rows_at_once, extend, start)[2]
 
 
 def eigenvalues(crew: Crew) -> Value:
     """In ascending order along the crew's columns. Those past its size mean nothing."""
     real, last = team.part_type(crew.layout.dtype), jnp.maximum(crew.size - 1, 0)
+    bounds, radius = _bounds(crew, last), RADIUS[real.name]
+    # The lower limit keeps the factor finite for a matrix of zeros.
+    power = jnp.maximum(scaling.power_below(bounds), float(np.finfo(real).tiny) * radius)
+    factor = scaling.ratio(radius / 2, power)
+    _scale_and_square(crew, factor)
 
     def halve(_: Value, interval: tuple[Value, Value]) -> tuple[Value, Value]:
         low, high = interval
@@ -61,7 +83,7 @@ def eigenvalues(crew: Crew) -> Value:
         is_below = crew.columns < _count_below(crew, last, middle)
         return team.select(is_below, (low, middle), (middle, high))
 
-    interval = tuple(crew.filled(0, real) + bound for bound in _bounds(crew, last))
+    interval = tuple(crew.filled(0, real) + bound * factor for bound in bounds)
     steps = jnp.where(crew.rank < crew.size, np.int32(np.finfo(real).nmant), 0)
     low, high = crew.member.loop(0, steps, 1, halve, interval)
-    return (low + high) * 0.5
+    return (low + high) * (power / radius)

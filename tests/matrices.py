@@ -41,6 +41,7 @@ def hard_matrices(n, dtype, rng):
         ),
         np.outer(noise[0], noise[0].conj()),
         np.ones((n, n)),
+        np.eye(n)[::-1],
         np.minimum.outer(np.arange(n), np.arange(n)) + 1.0,  # Frank's.
         np.eye(n) + (q[:, :3] * [1e3, -2, 1e-3][:n]) @ q[:, :3].conj().T,
         np.diag(np.where(np.arange(n) % 7 == 3, 50, 1)) + eps * symmetric,

@@ -13,6 +13,7 @@ from jax.test_util import check_grads
 
 import jaxgpuops as jgo
 from jaxgpuops.eigen.differences import divided_differences
+from jaxgpuops.eigen.scalar import Floored
 from tests.helpers import assert_same, random, run
 from tests.matrices import positive_and_repeated, positive_definite, ragged
 
@@ -100,6 +101,34 @@ def test_a_function_that_cancels_or_jumps():
     )
     w = np.float32([-1e-5, 1e-5, 1])
     np.testing.assert_allclose(divided_differences(jnp.sign, w, order=1)[0], [0, 1e5, 2], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("f", "w", "expected"),
+    [
+        (Floored(jnp.log), [0, 1e-5, 1], np.log(1e5) / 1e-5),
+        (Floored(jnp.log), [0, 1e-7, 1], np.log(1e3) / 1e-7),
+        (lambda x, _: x - jnp.clip(x, -0.1, 0.1), [-0.2, 1, 1e3], 1 / 1.2),
+        (lambda x, _: jnp.sin(x), [0, 12.5, 1e4], np.sin(12.5) / 12.5),
+        (lambda x, _: jnp.log(1 + x), [1e-8, 9e-8, 1], 1),
+    ],
+)
+def test_differences_far_below_the_largest_value(f, w, expected):
+    table = jax.jit(functools.partial(divided_differences, f, order=1))(np.float32(w), 1e-10)
+    np.testing.assert_allclose(table[0, 1], expected, rtol=1e-5)
+
+
+def test_an_empty_matrix_adds_nothing_to_an_arguments_gradient():
+    def total(c):
+        return jgo.funmh([6 * np.eye(2)] * 2, lambda w: jnp.sqrt(w - c), sizes=[2, 0]).sum()
+
+    np.testing.assert_allclose(jax.jit(jax.grad(total))(2.0), -0.5, rtol=1e-6)
+
+
+def test_a_healthy_gradient_makes_no_nan_on_the_way():
+    with jax.debug_nans(True):
+        gradient = jax.grad(lambda a: jnp.trace(jgo.funmh(a, jnp.log)))(2 * jnp.eye(2))
+    np.testing.assert_allclose(gradient, np.eye(2) / 2)
 
 
 def test_slopes_at_kinks_and_at_zero():

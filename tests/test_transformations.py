@@ -10,6 +10,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxgpuops as jgo
 from tests.helpers import launches, random
+from tests.matrices import positive_definite
 
 TAPS = np.float32([1, -2, 3])
 X = random(np.random.default_rng(0), (8, 2, 2), "float32")
@@ -191,6 +192,19 @@ def test_plain_arguments_for_each_matrix_of_an_explicitly_sharded_batch():
     expected = gradient_of(f)(X)
     with jax.set_mesh(mesh_of(AxisType.Explicit)):
         assert_close(jax.jit(gradient_of(f))(jax.device_put(X, PartitionSpec("batch"))), expected)
+
+
+@pytest.mark.parametrize("spec", [PartitionSpec("batch"), PartitionSpec()])
+def test_a_large_generalised_problem_on_an_explicit_mesh(spec):
+    a, b = positive_definite(np.random.default_rng(0), (2, 4, 17, 17), "float32")
+
+    def f(a, b):
+        return jax.value_and_grad(lambda b: jgo.eigh(a, b=b, sizes=15)[1][:, 0, 0].sum())(b)
+
+    expected = jax.jit(f)(a, b)
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        result = jax.jit(f)(jax.device_put(a, PartitionSpec("batch")), jax.device_put(b, spec))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), result, expected)
 
 
 def test_vmap_over_arguments_alone():

@@ -60,6 +60,25 @@ def shard_batch_like(x: jax.Array, aval: Any, batch_axes: int) -> jax.Array:
     return jax.reshard(x, NamedSharding(aval.sharding.mesh, PartitionSpec(*spec)))
 
 
+def call_with_auto_axes(function: Callable[..., Any], batch_axes: int, *operands: Any) -> Any:
+    """Calls plain lax whose sharding rules fail on explicit axes, and keeps its batch sharded."""
+    avals = [jax.typeof(x) for x in operands if x is not None]
+    mesh = mesh_of(avals)
+    if not mesh.explicit_axes:
+        return function(*operands)
+
+    def sharding_of(result: jax.ShapeDtypeStruct) -> NamedSharding:
+        axes = [axis for axis in range(batch_axes) if result.shape[axis] != 1]
+        return result_aval(result, avals, axes).sharding
+
+    with jax.sharding.use_abstract_mesh(_NO_MESH):
+        plain = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), operands)
+        results = jax.eval_shape(function, *plain)
+    with jax.sharding.use_abstract_mesh(mesh):
+        shardings = jax.tree.map(sharding_of, results)
+        return jax.sharding.auto_axes(function, out_sharding=shardings)(*operands)
+
+
 def divides(mesh: Any, manual_axes: Collection[str]) -> bool:
     """Whether the compiler, and not shard_map alone, divides a program among this mesh."""
     return mesh.size > math.prod(mesh.shape[name] for name in manual_axes)

@@ -40,9 +40,9 @@ def as_sizes(value: Any, shape: tuple[int, ...]) -> jax.Array | None:
     if value is None:
         return None
     n = shape[-1]
-    if isinstance(value, np.ndarray | np.integer) and value.dtype in (np.int64, np.uint64):
+    if isinstance(value, int | np.ndarray | np.integer) and np.result_type(value) in ("i8", "u8"):
         # JAX would wrap a large one around as it narrows it.
-        value = value.clip(0, np.iinfo(np.int32).max)
+        value = np.clip(value, 0, np.iinfo(np.int32).max)
     sizes = as_array("sizes", value)
     if sizes.size and not jnp.issubdtype(sizes.dtype, np.integer):
         raise TypeError(f"sizes has dtype {sizes.dtype}; pass integers.")

@@ -33,6 +33,12 @@ def _sorted(points: Sequence[jax.Array]) -> list[jax.Array]:
     return points
 
 
+def _blur(point: jax.Array, gap: jax.Array, radius: jax.Array) -> jax.Array:
+    """How far rounding may have moved f's argument: an eigenvalue's error, or more if close."""
+    eps, size = float(jnp.finfo(radius.dtype).eps), jnp.abs(point)
+    return 32 * eps * radius + jnp.where(8 * gap < size, eps**0.5 * size, 0)
+
+
 def _difference(f: Scalar, radius: jax.Array, *unsorted: jax.Array) -> jax.Array:
     points, eps = _sorted(unsorted), float(jnp.finfo(radius.dtype).eps)
     # Each level of Newton's table holds values, and bounds on their errors.
@@ -46,17 +52,20 @@ def _difference(f: Scalar, radius: jax.Array, *unsorted: jax.Array) -> jax.Array
             centre = coefficient(
                 points[i] + sum(x - points[i] for x in points[simplex]) / (order + 1)
             )
-            correction = sum(c - centre for c in at_points[simplex]) / ((order + 1) * (order + 2))
+            departures = [c - centre for c in at_points[simplex]]
+            correction = sum(departures) / ((order + 1) * (order + 2))
             cubature = centre + correction  # Simpson's rule, for two points.
 
             (low, low_error), (high, high_error) = below[i : i + 2]
             gap, rise, noise = points[i + order] - points[i], high - low, low_error + high_error
             mismatch = jnp.abs(rise - cubature * gap)
-            # f may round worse than its size suggests, as log(1 + w) does. A small mismatch that
-            # the cubature's own error can't explain is then the quotient's.
-            small = mismatch < eps**0.5 * jnp.abs(cubature) * radius
-            noisy = small & (mismatch > 8 * jnp.abs(correction) * gap)
+            # f may round worse than its size suggests, as log(1 + w) does. Where its slope is
+            # steady, a small mismatch that the cubature's error can't explain is the quotient's.
+            steady = 64 * sum(map(jnp.abs, departures)) < jnp.abs(centre)
+            small = mismatch < jnp.abs(cubature) * _blur(points[i], gap, radius)
+            noisy = steady & small & (mismatch > 8 * jnp.abs(correction) * gap)
             smooth = (gap == 0) | (mismatch < noise) | noisy
+            gap = jnp.where(gap == 0, 1, gap)
             value, error = jnp.where(smooth, cubature, rise / gap), noise / gap
             error = jnp.where(smooth, jnp.fmin(error, jnp.abs(correction)), error)
             level.append((value, error + 2 * eps * jnp.abs(value)))

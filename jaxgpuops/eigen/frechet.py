@@ -147,16 +147,18 @@ def _jvp(
     for i, tangent in enumerate(tangents[4:split]):
 
         def slope(along: jax.Array, i: int = i) -> jax.Array:
-            return derivative(
+            moved = derivative(
                 _Slope(f, i), spectrum, [*parameters, along], directions, implementation
             )
+            # A matrix of size 0 has zero vectors, and a stand-in value at which f may be NaN.
+            return jnp.where((spectrum[2] != 0).any((-2, -1), keepdims=True), moved, 0)
 
         if tangent is not None:
             terms.append(_along_parameter(slope, tangent, result.ndim - 2))
     for i, tangent in enumerate(tangents[split:], split):
         if tangent is not None:
-            moved = *primals[:i], tangent, *primals[i + 1 :]
-            terms += _frechet(*moved, f=f, order=order, implementation=implementation)
+            operands = *primals[:i], tangent, *primals[i + 1 :]
+            terms += _frechet(*operands, f=f, order=order, implementation=implementation)
     terms = [shard_like(term, jax.typeof(result)) for term in terms]
     return [result], [functools.reduce(jnp.add, terms) if terms else None]
 

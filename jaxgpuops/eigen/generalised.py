@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgpuops._core.sharding import call_with_auto_axes
 from jaxgpuops.eigen.matrices import (
     adjoint,
     hermitian,
@@ -34,13 +35,8 @@ def _eliminate(b: jax.Array, identity: jax.Array) -> jax.Array:
     return x
 
 
-@functools.partial(jax.jit, static_argnames="triangle")
-def to_ordinary(
-    a: jax.Array, b: jax.Array, sizes: jax.Array | None, triangle: str | None
-) -> tuple[jax.Array, jax.Array]:
-    """The ordinary problem and X. They hold NaN where B is not finite and positive definite."""
+def _inverse_factor(b: jax.Array, sizes: jax.Array | None) -> jax.Array:
     identity = on_diagonal(b).astype(b.dtype)
-    a, b = leading_square(hermitian(a, triangle), sizes), hermitian(b, triangle)
     b = leading_square(b, sizes, identity)
     if isinstance(b.shape[-1], int) and b.shape[-1] <= ELIMINATED_ORDER:
         x = _eliminate(b, identity)
@@ -49,8 +45,20 @@ def to_ordinary(
         x = lax.linalg.triangular_solve(
             factor, identity + jnp.zeros_like(b), left_side=True, lower=True
         )
-    x = jnp.where(jnp.isfinite(b).all((-2, -1), keepdims=True), x, np.nan)
-    return product(product(x, a), adjoint(x)), x
+    return jnp.where(jnp.isfinite(b).all((-2, -1), keepdims=True), x, np.nan)
+
+
+@functools.partial(jax.jit, static_argnames="triangle")
+def to_ordinary(
+    a: jax.Array, b: jax.Array, sizes: jax.Array | None, triangle: str | None
+) -> tuple[jax.Array, jax.Array]:
+    """The ordinary problem and X. They hold NaN where B is not finite and positive definite."""
+
+    def reduce(a: jax.Array, b: jax.Array, sizes: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        x = _inverse_factor(hermitian(b, triangle), sizes)
+        return product(product(x, leading_square(hermitian(a, triangle), sizes)), adjoint(x)), x
+
+    return call_with_auto_axes(reduce, a.ndim - 2, a, b, sizes)
 
 
 @jax.jit

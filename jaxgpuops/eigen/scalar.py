@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import jaxprs_in_params
 
 
 def positive_part(x: jax.Array) -> jax.Array:
@@ -44,6 +45,31 @@ class Floored:
         return jnp.where(x > floor, self.f(x, *others), self.f(floor, *others))
 
 
+def _reduces_a_scalar(jaxpr: Any) -> bool:
+    return any(
+        (equation.primitive.name.startswith("reduce_") and equation.params.get("axes") == ())
+        or any(map(_reduces_a_scalar, jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )
+
+
+def _trace_elementwise(f: Any, scalars: Sequence[jax.Array]) -> Any:
+    if not callable(f):
+        raise TypeError(f"f must be a function, not {type(f).__name__}; call funmh(a, f, *args).")
+    try:
+        traced, result = jax.make_jaxpr(lambda *x: f(*x), return_shape=True)(*scalars)
+    except jax.errors.JAXTypeError as error:
+        raise TypeError(
+            f"f={f!r} can't be traced; write it with jax.numpy, and use jnp.where to branch."
+        ) from error
+    mend = "it must be elementwise. Pass values that differ between matrices in args."
+    if not isinstance(result, jax.ShapeDtypeStruct) or result.shape:
+        raise ValueError(f"f returned {result} for one eigenvalue; {mend}")
+    if _reduces_a_scalar(traced.jaxpr):  # As w / w.sum() does, which would quietly give 1.
+        raise ValueError(f"f={f!r} takes a sum or an extreme of one number; {mend}")
+    return traced
+
+
 def trace(
     f: Any, w: jax.Array, parameters: Sequence[jax.Array]
 ) -> tuple[list[Callable[..., jax.Array]], list[jax.Array]]:
@@ -52,20 +78,8 @@ def trace(
     Each part takes those after the parameters. Derivatives call it later, when `f` itself might
     see other variables.
     """
-    if not callable(f):
-        raise TypeError(f"f must be a function, not {type(f).__name__}; call funmh(a, f, *args).")
-
-    def checked(*scalars: jax.Array) -> jax.Array:
-        value = f(*scalars)
-        if not isinstance(value, jax.typing.ArrayLike) or jnp.shape(value):  # type: ignore[arg-type]
-            raise ValueError(
-                f"f returned {jax.tree.map(jax.typeof, value)} for one eigenvalue; it must be "
-                "elementwise. Pass values that differ between matrices in args."
-            )
-        return jnp.asarray(value)
-
     scalars = [jnp.zeros_like(x, shape=()) for x in (w, *parameters)]
-    traced = jax.make_jaxpr(checked)(*scalars)
+    traced = _trace_elementwise(f, scalars)
     jaxpr, count = traced.jaxpr, len(scalars)
     captured: list[jax.Array] = [x for x in traced.consts if isinstance(x, jax.core.Tracer)]
     constants = [None if isinstance(x, jax.core.Tracer) else x for x in traced.consts]

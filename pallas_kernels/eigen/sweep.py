@@ -28,8 +28,9 @@ def _overlapped(dtype: np.dtype) -> int:
 
 
 def smallest_coupling(dtype: np.dtype) -> float:
-    """A smaller one is raised to this, so that no product of squares underflows."""
-    return 2 * float(np.finfo(dtype).tiny) ** (0.5 / _overlapped(dtype))
+    """A smaller one is raised to this, so that no product of squares comes near underflow."""
+    info = np.finfo(dtype)
+    return 2 * float(info.tiny / info.eps) ** (0.5 / _overlapped(dtype))
 
 
 def _shift(crew: Crew, slot: Value, top: Value, bottom: Value, refine: Value) -> Value:

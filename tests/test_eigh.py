@@ -34,7 +34,7 @@ INTERPRETED = [
     (33, "float32"),
     (9, "complex128"),
 ]
-RACE_CHECKED = 3, 8, 16, 17, 33, 73
+RACE_CHECKED = 3, 8, 16, 17, 33, 73, 129
 
 
 def cases():

@@ -127,13 +127,17 @@ class TestPast2To31Elements:
         assert jgo.explain(f, x, kernel)[0].kernel == "global"
         assert_same(f(x, kernel), np.uint32([[[0, 0], [0, 4]]]) + np.uint32(kernel.size))
 
-    @pytest.mark.parametrize("n", [8, 32])
-    def test_the_eigensolver(self, n):
-        spectrum = np.arange(n, dtype=np.float32)
-        a = jnp.broadcast_to(np.diag(spectrum[::-1]), (2**31 // n**2 + 3, n, n))
-        w, v = jgo.eigh(a, implementation="pallas")
-        assert (w == spectrum[None]).all()
-        assert (v == np.eye(n, dtype=np.float32)[None, ::-1]).all()
+    def test_the_eigensolvers(self):
+        """Values alone, and one size at a time, to leave memory for the tests that run beside."""
+
+        @jax.jit
+        def last_values(factors, a):
+            return jgo.eigvalsh(factors[:, None, None] * a[None], implementation="pallas")[-9:]
+
+        for n in 8, 24:
+            factors = np.float32(np.arange(2**31 // n**2 + 5) % 7)
+            w = last_values(factors, np.diag(np.arange(n, dtype=np.float32)[::-1]))
+            np.testing.assert_allclose(w, np.outer(factors[-9:], range(n)), atol=1e-4)
 
     def test_the_mask(self):
         y = jgo.mask_padding(

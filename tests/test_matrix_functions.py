@@ -39,23 +39,17 @@ def test_each_agrees_with_scipy_and_ignores_padding(name):
         assert_same(result, np.conj(result.T))
 
 
-@pytest.mark.races
+def gpu_cases():
+    for dtype, largest in {"float32": 8, "float64": 5, "complex64": 5, "complex128": 4}.items():
+        for n in 1, 3, largest, largest + 1, 20:
+            # Past that the products are XLA's, and its autotuner stalls under the race checker.
+            races = [pytest.mark.races] if n <= largest else []
+            yield pytest.param(n, dtype, "pallas", marks=[pytest.mark.gpu, *races])
+
+
 @pytest.mark.parametrize(
     ("n", "dtype", "how"),
-    [
-        (3, "float32", "interpret"),
-        (2, "complex128", "interpret"),
-        *(
-            pytest.param(n, dtype, "pallas", marks=pytest.mark.gpu)
-            for dtype, largest in [
-                ("float32", 8),
-                ("float64", 5),
-                ("complex64", 5),
-                ("complex128", 4),
-            ]
-            for n in (1, 3, largest, largest + 1, 20)
-        ),
-    ],
+    [(3, "float32", "interpret"), (2, "complex128", "interpret"), *gpu_cases()],
 )
 def test_kernels_agree_with_scipy_in_value_and_derivative(n, dtype, how, x64):
     rng = np.random.default_rng(n)

@@ -111,7 +111,7 @@ class Crew:
             self.barrier()
             return share
         shares = member.scratch["shares"]
-        first = (side * layout.slots + self.slot) * layout.shares
+        first = side * layout.side_of_shares + self.slot * layout.shares
         group, follower = team.divide(self.rank, layout.shuffled_threads)
         member.store(shares, first + group, share, (follower == 0) & (group < layout.shares))
         member.barrier()

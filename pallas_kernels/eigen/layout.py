@@ -78,6 +78,12 @@ class Layout:
     def shares(self) -> int:
         return self.crew_size // self.shuffled_threads
 
+    @property
+    def side_of_shares(self) -> int:
+        """Whole chunks, since the compiler widens loads, which must not reach the other side."""
+        itemsize = team.part_type(self.dtype).itemsize
+        return team.round_up(self.slots * self.shares, team.ACCESS_BYTES // itemsize)
+
     def scratch(self, vectors: bool) -> dict[str, team.Scratch]:
         n, slots, real = self.order, self.slots, team.part_type(self.dtype)
         # Most come in two sides, so that one can be written while the other is still being read.
@@ -89,7 +95,7 @@ class Layout:
             "tridiagonal": team.Scratch((n, slots, 2), real),
         }
         if self.shares > 1:
-            buffers["shares"] = team.Scratch((2, slots, self.shares), real)
+            buffers["shares"] = team.Scratch((2, self.side_of_shares), real)
         if vectors:
             buffers["taus"] = team.Scratch((n, slots), self.dtype)
             buffers["rotations"] = team.Scratch((2, n, slots, 2), real)

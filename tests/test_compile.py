@@ -133,6 +133,7 @@ def test_the_gradient_under_a_filter_longer_than_its_result(dtype):
 
 
 @pytest.mark.parametrize("name", ["A100", "L4", "B200", "RTX 5090"])
+@pytest.mark.slow
 def test_other_supported_gpus(name):
     if not team.named_device(name).supported:
         pytest.skip("this JAX has no kernels for it")

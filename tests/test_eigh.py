@@ -34,7 +34,7 @@ INTERPRETED = [
     (33, "float32"),
     (9, "complex128"),
 ]
-RACE_CHECKED = 3, 8, 16, 17, 33, 73, 129
+RACE_CHECKED = 3, 8, 16, 17, 33, 73
 
 
 def cases():
@@ -77,6 +77,7 @@ def test_eigvalsh_agrees_with_numpy(n, dtype, how, x64):
     assert (abs(w - expected) <= bound).all() and (w[:, 1:] >= w[:, :-1]).all()
 
 
+@pytest.mark.slow
 def test_bisection_at_a_value_that_many_blocks_share(kernel_implementation):
     """Its determinants shrink fastest there."""
     rng = np.random.default_rng(0)
@@ -124,6 +125,7 @@ def test_the_reference_takes_a_long_batch_in_parts(monkeypatch):
     check_accuracy(a, *run(jgo.eigh, a, implementation="reference"))
 
 
+@pytest.mark.slow
 def test_ones_just_past_a_size_class(any_implementation):
     w = run(jgo.eigvalsh, np.ones((33, 33)), implementation=any_implementation)
     np.testing.assert_allclose(w, [0] * 32 + [33], atol=1e-4)

@@ -75,6 +75,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_convolve(name, any_implementation):
     x, kernel, options, expected = CASES[name]
     assert_same(

@@ -39,6 +39,7 @@ def check_gradients(shape, taps, options, implementation):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.slow
 def test_gradients_over_random_geometry(seed, implementation):
     check_gradients(
         *filter_oracle.random_geometry(np.random.default_rng(seed), largest=5), implementation
@@ -132,6 +133,7 @@ def test_gradients_have_their_operands_types():
     [((100,), (40,)), ((100,), (60,)), ((9, 12), (7, 10)), ((30_100,), (30_011,))],
 )
 @pytest.mark.races
+@pytest.mark.slow
 def test_nan_in_a_cotangent_reaches_only_its_window(shape, taps, implementation):
     x, kernel = np.ones(shape, np.float32), np.ones(taps, np.float32)
     cotangent = np.ones(np.subtract(shape, taps) + 1, np.float32)

@@ -34,6 +34,7 @@ def test_centring_flipping_and_conjugation_are_scipys(name, mode):
 
 @pytest.mark.parametrize("boundary", BOUNDARIES)
 @pytest.mark.races
+@pytest.mark.slow
 def test_boundaries_are_scipys_over_several_tiles(boundary, implementation):
     rng = np.random.default_rng(0)
     x, kernel = whole_numbers(rng, (70, 301)), whole_numbers(rng, (5, 3))

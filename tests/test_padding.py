@@ -30,6 +30,7 @@ def masked(x, lengths, axis, fill=0):
         ((4, 37), 1, 1, "float8_e4m3fn"),
     ],
 )
+@pytest.mark.slow
 def test_shapes_and_types(shape, prefix, axis, dtype, implementation, x64):
     rng = np.random.default_rng(0)
     x, lengths = random(rng, shape, dtype), rng.integers(-2, shape[axis] + 3, shape[:prefix])

@@ -195,6 +195,7 @@ def test_plain_arguments_for_each_matrix_of_an_explicitly_sharded_batch():
 
 
 @pytest.mark.parametrize("spec", [PartitionSpec("batch"), PartitionSpec()])
+@pytest.mark.slow
 def test_a_large_generalised_problem_on_an_explicit_mesh(spec):
     a, b = positive_definite(np.random.default_rng(0), (2, 4, 17, 17), "float32")
 

@@ -17,11 +17,11 @@ from pallas_kernels.team.device import NAMED_DEVICES
 from tests.helpers import assert_same, random, run
 from tests.matrices import hard_matrices, lapack_measures
 
-# Both sides of each change of kernel, of its sums, or of its memory.
+# Both sides of each change of kernel, of its sums, or of its memory; and real matrices up to 8 x 8.
 COMMON_SIZES = [1, 2, 3, 16, 17, 32, 33, 64, 65, 72, 73, 512]
 SIZES = {
-    "float32": [*COMMON_SIZES, 4, 5, 8, 11, 12, 29, 30, 128, 129, 234, 235, 236, 237],
-    "float64": [*COMMON_SIZES, 7, 9, 10, 59, 60, 128, 129, 162, 163, 166, 167],
+    "float32": [*COMMON_SIZES, *range(4, 9), 11, 12, 29, 30, 128, 129, 234, 235, 236, 237],
+    "float64": [*COMMON_SIZES, *range(4, 11), 59, 60, 128, 129, 162, 163, 166, 167],
     "complex64": [*COMMON_SIZES, 4, 8, 9, 29, 30, 128, 165, 166, 167],
     "complex128": [*COMMON_SIZES, 6, 7, 59, 60, 116, 117, 118],
 }

@@ -1,6 +1,8 @@
 """Pallas GPU kernels for JAX, for the jobs where its stock GPU path is slow or missing."""
 
 from jaxgpuops._core.explain import explain
+from jaxgpuops.convolution.api import conv, conv_transpose
+from jaxgpuops.convolution.general import conv_general_dilated
 from jaxgpuops.eigen.api import eigh, eigvalsh
 from jaxgpuops.eigen.functions import expmh, funmh, inv_sqrtmh, logmh, powmh, project_psd, sqrtmh
 from jaxgpuops.filtering.api import convolve, correlate
@@ -9,6 +11,9 @@ from jaxgpuops.padding.api import mask_padding
 __version__ = "0.1.0"
 
 __all__ = [
+    "conv",
+    "conv_general_dilated",
+    "conv_transpose",
     "convolve",
     "correlate",
     "eigh",

@@ -2,12 +2,16 @@
 
 import operator
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
+
+# The kinds of number that kernels multiply, and the least bits of each.
+_KINDS = (np.bool_, 1), (np.integer, 8), (np.floating, 16), (np.complexfloating, 64)
 
 
 def as_array(name: str, value: Any) -> jax.Array:
@@ -73,3 +77,44 @@ def as_fill(value: Any, dtype: np.dtype) -> np.ndarray | jax.Array:
             f"fill_value={value!r} does not fit in {dtype}; use a value that does, or convert x."
         )
     return fill.astype(dtype)
+
+
+def _kind(dtype: np.dtype) -> int | None:
+    for place, (kind, least_bits) in enumerate(_KINDS):
+        if jnp.issubdtype(dtype, kind) and jax.dtypes.itemsize_bits(dtype) >= least_bits:
+            return place
+    return None
+
+
+def has_arithmetic(dtype: np.dtype) -> bool:
+    return _kind(dtype) is not None
+
+
+def _checked_kind(name: str, dtype: np.dtype) -> int:
+    if (kind := _kind(dtype)) is None:
+        raise TypeError(
+            f"{name} has dtype {dtype}; use bool, an integer of 8 bits or more, a float of 16 bits "
+            "or more, or a complex type."
+        )
+    return kind
+
+
+def product_type(operands: Mapping[str, jax.Array], preferred: DTypeLike | None) -> np.dtype:
+    """The result's type for sums of products of these operands."""
+    kind = max(_checked_kind(name, x.dtype) for name, x in operands.items())
+    if preferred is None:
+        with jax.numpy_dtype_promotion("standard"):
+            return jnp.result_type(*operands.values())
+    try:
+        dtype = jax.dtypes.canonicalize_dtype(np.dtype(preferred))
+    except TypeError:
+        raise TypeError(
+            f"preferred_element_type={preferred!r} is not a dtype; pass one such as float32."
+        ) from None
+    if _checked_kind("preferred_element_type", dtype) < kind:
+        types = " and ".join(str(x.dtype) for x in operands.values())
+        raise TypeError(
+            f"preferred_element_type={dtype} can't hold products of {types}; leave it out, and "
+            "convert the result."
+        )
+    return np.dtype(dtype)

@@ -4,9 +4,16 @@ from typing import Any
 
 from jax._src.config import _check_vma as check_varying_axes
 from jax._src.interpreters.mlir import ShapePolyLoweringState, lower_with_sharding_in_types
+from jax._src.lax.lax import canonicalize_precision
 from jax._src.numpy.linalg import EighResult
 
-__all__ = ["EighResult", "check_varying_axes", "for_one_platform", "lower_with_sharding_in_types"]
+__all__ = [
+    "EighResult",
+    "canonicalize_precision",
+    "check_varying_axes",
+    "for_one_platform",
+    "lower_with_sharding_in_types",
+]
 
 
 def for_one_platform(ctx: Any, platform: str) -> Any:

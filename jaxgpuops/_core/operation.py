@@ -59,6 +59,8 @@ class Operation:
     broadcasts: bool = False
     # Under shard_map, whether to make all operands vary alike. Results vary as the first does.
     varies_alike: bool = True
+    # Whether `reference` also gets `setting`, to suit its method to where it will run.
+    reference_takes_setting: bool = False
 
     @functools.cached_property
     def _primitive(self) -> Primitive:
@@ -174,6 +176,8 @@ class Operation:
         decision = self.decide(setting, ctx.avals_in, implementation, **params)
         if isinstance(decision, str):
             compute, settings = self.reference, _reference_settings([*ctx.avals_in, *ctx.avals_out])
+            if self.reference_takes_setting:
+                params["setting"] = setting
         else:
             compute, settings = functools.partial(self.kernel, *decision), team.kernel_settings()
             ctx = compat.for_one_platform(ctx, platform)

@@ -10,15 +10,14 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxgpuops._core.arguments import as_array, as_axes, as_fill, check_choice
+from jaxgpuops._core.arguments import as_array, as_axes, as_fill, check_choice, product_type
 from jaxgpuops._core.choice import Implementation, check_implementation
 from jaxgpuops.filtering.primitive import correlation, encode_fill
-from pallas_kernels.filtering.problem import Window, sum_type
+from pallas_kernels.filtering.problem import Window
+from pallas_kernels.team import sum_type
 
 Mode = Literal["full", "same", "valid"]
 Boundary = Literal["constant", "nearest", "reflect", "mirror", "wrap"]
-
-_KINDS = np.bool_, np.integer, np.floating, np.complexfloating
 
 
 def correlate(
@@ -71,36 +70,6 @@ def convolve(
     """
     options = axes, boundary, fill_value, method, preferred_element_type, implementation
     return _filter(True, x, kernel, mode, *options)
-
-
-def _kind(name: str, dtype: np.dtype) -> int:
-    """Its place among bool, integer, real and complex."""
-    for place, (kind, least_bits) in enumerate(zip(_KINDS, (1, 8, 16, 64), strict=True)):
-        if jnp.issubdtype(dtype, kind) and jax.dtypes.itemsize_bits(dtype) >= least_bits:
-            return place
-    raise TypeError(
-        f"{name} has dtype {dtype}; use bool, an integer of 8 bits or more, a float of 16 bits or "
-        "more, or a complex type."
-    )
-
-
-def _result_type(x: jax.Array, kernel: jax.Array, preferred: DTypeLike | None) -> np.dtype:
-    kind = max(_kind("x", x.dtype), _kind("kernel", kernel.dtype))
-    if preferred is None:
-        with jax.numpy_dtype_promotion("standard"):
-            return jnp.result_type(x, kernel)
-    try:
-        dtype = jax.dtypes.canonicalize_dtype(np.dtype(preferred))
-    except TypeError:
-        raise TypeError(
-            f"preferred_element_type={preferred!r} is not a dtype; pass one such as float32."
-        ) from None
-    if _kind("preferred_element_type", dtype) < kind:
-        raise TypeError(
-            f"preferred_element_type={dtype} can't hold products of {x.dtype} and {kernel.dtype}; "
-            "leave it out, and convert the result."
-        )
-    return np.dtype(dtype)
 
 
 def _filtered_axes(x: jax.Array, kernel: jax.Array, axes: Any) -> tuple[int, ...]:
@@ -160,7 +129,7 @@ def _filter(
     check_choice("method", method, ["direct"])
     check_implementation(implementation)
     x, kernel = as_array("x", x), as_array("kernel", kernel)
-    dtype = _result_type(x, kernel, preferred_element_type)
+    dtype = product_type({"x": x, "kernel": kernel}, preferred_element_type)
     axes = _filtered_axes(x, kernel, axes)
     windows: list[Window | None] = [None] * x.ndim
     for axis, taps in zip(axes, kernel.shape, strict=True):

@@ -21,7 +21,8 @@ from jaxgpuops.filtering import boundary, reference
 from pallas_kernels import team
 from pallas_kernels.filtering import global_memory, tiled
 from pallas_kernels.filtering.plan import Plan, plan
-from pallas_kernels.filtering.problem import ABSENT, VOID, Window, describe, output_size, sum_type
+from pallas_kernels.filtering.problem import ABSENT, VOID, Window, describe, output_size
+from pallas_kernels.team import sum_type
 
 Windows = tuple[Window | None, ...]
 

@@ -10,13 +10,14 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
+
+from pallas_kernels.boundaries import REPEATING
+from pallas_kernels.team import sum_type
 
 # Two boundaries that transposes pad with, only to line their terms up. Products with VOID may be
 # skipped. Those with ABSENT must be, at some cost, because 0 * NaN would put NaN where no term is.
 VOID, ABSENT = "void", "absent"
-REPEATING = "nearest", "reflect", "mirror", "wrap"
 
 
 class Window(NamedTuple):
@@ -101,15 +102,6 @@ class Problem:
             + math.prod(self.filter_shape) * self.filter_type.itemsize
             + math.prod(self.result_shape) * self.result_type.itemsize
         )
-
-
-def sum_type(*dtypes: np.dtype) -> np.dtype:
-    """What products are summed in, given the operands' types and then the result's."""
-    inexact = [dtype for dtype in dtypes if jnp.issubdtype(dtype, np.inexact)]
-    if inexact:
-        return np.result_type(np.float32, *(dtype for dtype in inexact if dtype.itemsize >= 4))
-    # Wrapping makes the sign, and any bits beyond the result's, irrelevant. Bools are counted.
-    return np.dtype(np.int64 if dtypes[-1].itemsize == 8 else np.int32)
 
 
 def output_size(size: Any, filter_size: Any, window: Window | None) -> Any:

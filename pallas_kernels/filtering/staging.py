@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.filtering.problem import REPEATING, Axis
+from pallas_kernels.boundaries import source_position
+from pallas_kernels.filtering.problem import Axis
 from pallas_kernels.filtering.tiling import Shape, Tiling, sweep_of
 from pallas_kernels.team import Buffer, Member, Value
 
@@ -35,27 +36,6 @@ def sweep(member: Member, box: Shape, visit: Callable[[list[Value], Value, Value
     member.loop(0, box[-1], plan.lanes * plan.width, visit_columns, None)
 
 
-def _source_position(position: Value, axis: Axis) -> Value:
-    """Where the extended axis gets its value. Outside the data, that means the fill value."""
-    size, boundary = axis.size, axis.boundary
-    if not axis.extended or boundary not in REPEATING:
-        return position
-    if boundary == "nearest" or size == 1:
-        return jnp.minimum(jnp.maximum(position, 0), size - 1)
-    overhangs_far = max(axis.low, axis.high) >= size  # Rare, and only then worth a division.
-    if boundary == "wrap":
-        if overhangs_far:
-            return team.divide(position + team.round_up(axis.low, size), size)[1]
-        wrapped = jnp.where(position < size, position, position - size)
-        return jnp.where(position < 0, position + size, wrapped)
-    edge_repeats = int(boundary == "reflect")
-    period = 2 * (size - 1 + edge_repeats)
-    position = jnp.maximum(position, -edge_repeats - position)
-    if overhangs_far:
-        position = team.divide(position, period)[1]
-    return jnp.minimum(position, period - edge_repeats - position)
-
-
 def _stage(
     member: Member,
     source: Buffer,
@@ -71,7 +51,8 @@ def _stage(
     fills_zero = not any(np.asarray(fill, target.dtype).tobytes())
 
     def locate(axis: Axis, start: Value, step: Value) -> tuple[Value, Value]:
-        position = _source_position(start + jnp.asarray(step, index_type), axis)
+        position = start + jnp.asarray(step, index_type)
+        position = source_position(position, axis.size, axis.low, axis.high, axis.boundary)
         return position, team.in_range(position, axis.size)
 
     def copy(row: list[Value], columns: Value, in_box: Value) -> None:

@@ -40,6 +40,7 @@ from pallas_kernels.team.values import (
     real_product,
     real_where,
     select,
+    sum_type,
 )
 
 __all__ = [
@@ -79,5 +80,6 @@ __all__ = [
     "round_up",
     "select",
     "strides_of",
+    "sum_type",
     "unravel",
 ]

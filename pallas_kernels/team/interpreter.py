@@ -9,7 +9,7 @@ output. Lockstep hides a missing barrier; only the GPU's race checker finds thos
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,6 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 from pallas_kernels.team.member import Buffer, Member, Offsets, State
 from pallas_kernels.team.policy import TeamPolicy
@@ -33,11 +35,14 @@ def _poison(size: int, dtype: Any) -> jax.Array:
     return jnp.full(size, np.nan if jnp.issubdtype(dtype, np.inexact) else 85, dtype)
 
 
-def _integers(numbers: Sequence[int]) -> jax.Array:
-    """As an array that is computed, because Pallas lets a kernel capture none."""
-    if isinstance(numbers, range):
-        return numbers.start + numbers.step * lax.iota(np.int64, len(numbers))
-    return jnp.stack([jnp.int64(number) for number in numbers])
+# Pallas lets a kernel capture no array, so a table of integers is a primitive's parameter.
+_table = Primitive("table")
+_table.def_abstract_eval(lambda numbers: jax.core.ShapedArray((len(numbers),), np.int64))
+mlir.register_lowering(_table, lambda _, numbers: [mlir.ir_constant(np.array(numbers, np.int64))])
+
+
+def _integers(numbers: Iterable[int]) -> jax.Array:
+    return _table.bind(numbers=tuple(map(int, numbers)))
 
 
 @dataclasses.dataclass
@@ -149,8 +154,16 @@ class InterpretedMember(Member):
             vector,
         )
 
-    def arange(self, size: int, dtype: np.dtype) -> Value:
-        return lax.broadcasted_iota(dtype, (size, self.team_size), 0)
+    def concatenate(self, first: Value, second: Value) -> Value:
+        return jax.tree.map(lambda a, b: jnp.concatenate([a, b]), first, second)
+
+    def constants(self, numbers: Sequence[int], dtype: np.dtype) -> Value:
+        return self._in_every_thread(_integers(numbers).astype(dtype)[:, None])
+
+    def _add_real_products(self, sums: Value, a: Value, b: Value, terms: np.ndarray) -> Value:
+        products = self.take(a, terms[:, 1].tolist()) * self.take(b, terms[:, 2].tolist())
+        places = sums.at[_integers(terms[:, 0])]
+        return places.add(products, mode="promise_in_bounds", wrap_negative_indices=False)
 
     def rsqrt(self, x: Value) -> Value:
         return lax.rsqrt(x)
@@ -192,8 +205,8 @@ class InterpretedMember(Member):
         )[1]
 
 
-def _raise_fault(sizes: Mapping[str, int], faults: Mapping[str, np.ndarray]) -> None:
-    name = next(name for name, index in faults.items() if index != _NO_FAULT)
+def _raise_fault(sizes: Mapping[str, int], found: Mapping[str, Any], faults: Any) -> None:
+    name = next(name for name in found if found[name])
     raise IndexError(
         f"Access to {name}[{faults[name]}] is out of bounds or misaligned; "
         f"its size is {sizes[name]}."
@@ -246,6 +259,8 @@ def run(
     if raise_on_fault:
         report = functools.partial(_raise_fault, {key: x.size for key, x in arrays.items()})
         indices = {key: index[0] for key, index in faults.items()}
-        lax.cond(faulted, lambda: jax.debug.callback(report, indices), lambda: None)
+        # Compared here, because a callback's thread may have 64-bit types off.
+        found = {key: index != _NO_FAULT for key, index in indices.items()}
+        lax.cond(faulted, lambda: jax.debug.callback(report, found, indices), lambda: None)
     results = [final[key] for key in (*updated, *outputs)]
     return [jnp.where(faulted, _poison(x.size, x.dtype), x) for x in results]

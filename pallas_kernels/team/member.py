@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.team.values import Value
+from pallas_kernels.team.values import Complex, Value, convert
 
 State = TypeVar("State")
 # Distances from an index, one for each element of a vector: integers, or themselves a vector.
@@ -67,6 +67,18 @@ class Member(abc.ABC):
         width: int = 1,
     ) -> None:
         """The reverse of `load`. A scalar value goes to every offset."""
+
+    def load_as(
+        self, dtype: np.dtype, buffer: Buffer, index: Value, mask: Value = None, **how: Any
+    ) -> Value:
+        """`load`, converted. For 16-bit floats that takes fewer instructions than two steps."""
+        return convert(self.load(buffer, index, mask, **how), dtype)
+
+    def store_converted(
+        self, buffer: Buffer, index: Value, value: Value, mask: Value = None, **how: Any
+    ) -> None:
+        """`store`, of a value in any type."""
+        self.store(buffer, index, convert(value, buffer.dtype), mask, **how)
 
     @abc.abstractmethod
     def start_copy(
@@ -126,8 +138,30 @@ class Member(abc.ABC):
         """The vector of these elements. It too only renames registers."""
 
     @abc.abstractmethod
+    def concatenate(self, first: Value, second: Value) -> Value:
+        """One vector after the other."""
+
+    @abc.abstractmethod
+    def constants(self, numbers: Sequence[int], dtype: np.dtype) -> Value:
+        """The vector of these whole numbers, in a real type or as bools."""
+
     def arange(self, size: int, dtype: np.dtype) -> Value:
         """The vector 0, 1, ..., size - 1."""
+        return self.constants(range(size), dtype)
+
+    def add_products(self, sums: Value, a: Value, b: Value, terms: np.ndarray) -> Value:
+        """`sums` after sums[i] += a[j] * b[k], for each row (i, j, k) of `terms`."""
+        if not isinstance(sums, Complex):
+            return self._add_real_products(sums, a, b, terms)
+        real = self._add_real_products(sums.real, a.real, b.real, terms)
+        imag = self._add_real_products(sums.imag, a.real, b.imag, terms)
+        return Complex(
+            self._add_real_products(real, a.imag, -b.imag, terms),
+            self._add_real_products(imag, a.imag, b.real, terms),
+        )
+
+    @abc.abstractmethod
+    def _add_real_products(self, sums: Value, a: Value, b: Value, terms: np.ndarray) -> Value: ...
 
     @abc.abstractmethod
     def rsqrt(self, x: Value) -> Value:

@@ -106,49 +106,71 @@ class _Places:
         }
 
 
+def _load(
+    instruction: Callable[..., Registers],
+    result_type: np.dtype,
+    buffer: Buffer,
+    index: Value,
+    mask: Value,
+    offsets: Offsets = None,
+    width: int = 1,
+) -> Value:
+    places = _Places(buffer, index, offsets)
+    dtype, parts = part_type(buffer.dtype), 2 if is_complex(buffer.dtype) else 1
+
+    def emit(base: ir.Value, operands: Any, mask: Registers | None) -> list[Registers]:
+        loaded = []
+        for i, address in places.addresses(base, operands, width).items():
+            loaded += instruction(address, width * parts, dtype, _element(mask, i))
+        return [loaded[part::parts] for part in range(parts)]
+
+    results = [(places.size, part_type(result_type))] * parts
+    loaded = _in_each_thread(emit, places.operands, mask, results=results, reads=[buffer])
+    return Complex(*loaded) if parts == 2 else loaded[0]
+
+
+def _store(
+    instruction: Callable[..., None],
+    buffer: Buffer,
+    index: Value,
+    value: Value,
+    mask: Value,
+    offsets: Offsets = None,
+    width: int = 1,
+) -> None:
+    places = _Places(buffer, index, offsets)
+
+    def emit(base: ir.Value, operands: Any, parts: list[Registers], mask: Registers | None) -> None:
+        for i, address in places.addresses(base, operands, width).items():
+            values = [_element(part, j) for j in range(i, i + width) for part in parts]
+            instruction(address, values, part_type(buffer.dtype), _element(mask, i))
+
+    _in_each_thread(emit, places.operands, jax.tree.leaves(value), mask, writes=[buffer])
+
+
 class MosaicMember(Member):
-    def load(
-        self,
-        buffer: Buffer,
-        index: Value,
-        mask: Value = None,
-        *,
-        offsets: Offsets = None,
-        width: int = 1,
+    def load(self, buffer: Buffer, index: Value, mask: Value = None, **how: Any) -> Value:
+        return _load(ptx.load, buffer.dtype, buffer, index, mask, **how)
+
+    def load_as(
+        self, dtype: np.dtype, buffer: Buffer, index: Value, mask: Value = None, **how: Any
     ) -> Value:
-        places = _Places(buffer, index, offsets)
-        dtype, parts = part_type(buffer.dtype), 2 if is_complex(buffer.dtype) else 1
-
-        def emit(base: ir.Value, operands: Any, mask: Registers | None) -> list[Registers]:
-            loaded = []
-            for i, address in places.addresses(base, operands, width).items():
-                loaded += ptx.load(address, width * parts, dtype, _element(mask, i))
-            return [loaded[part::parts] for part in range(parts)]
-
-        results = [(places.size, dtype)] * parts
-        loaded = _in_each_thread(emit, places.operands, mask, results=results, reads=[buffer])
-        return Complex(*loaded) if parts == 2 else loaded[0]
+        if buffer.dtype in ptx.HALF_TYPES and dtype == np.float32:
+            return _load(ptx.load_halves, dtype, buffer, index, mask, **how)
+        return super().load_as(dtype, buffer, index, mask, **how)
 
     def store(
-        self,
-        buffer: Buffer,
-        index: Value,
-        value: Value,
-        mask: Value = None,
-        *,
-        offsets: Offsets = None,
-        width: int = 1,
+        self, buffer: Buffer, index: Value, value: Value, mask: Value = None, **how: Any
     ) -> None:
-        places = _Places(buffer, index, offsets)
+        _store(ptx.store, buffer, index, value, mask, **how)
 
-        def emit(
-            base: ir.Value, operands: Any, parts: list[Registers], mask: Registers | None
-        ) -> None:
-            for i, address in places.addresses(base, operands, width).items():
-                values = [_element(part, j) for j in range(i, i + width) for part in parts]
-                ptx.store(address, values, part_type(buffer.dtype), _element(mask, i))
-
-        _in_each_thread(emit, places.operands, jax.tree.leaves(value), mask, writes=[buffer])
+    def store_converted(
+        self, buffer: Buffer, index: Value, value: Value, mask: Value = None, **how: Any
+    ) -> None:
+        if buffer.dtype in ptx.HALF_TYPES and value.dtype == np.float32:
+            _store(ptx.store_halves, buffer, index, value, mask, **how)
+        else:
+            super().store_converted(buffer, index, value, mask, **how)
 
     def start_copy(
         self,
@@ -220,11 +242,27 @@ class MosaicMember(Member):
 
         return jax.tree.map(take_part, vector)
 
-    def arange(self, size: int, dtype: np.dtype) -> Value:
-        def emit() -> list[Registers]:
-            return [[utils.c(i, utils.dtype_to_ir_type(dtype)) for i in range(size)]]
+    def concatenate(self, first: Value, second: Value) -> Value:
+        def join(a: Value, b: Value) -> Value:
+            results = [(len(a) + len(b), a.dtype)]
+            return _in_each_thread(lambda a, b: [a + b], a, b, results=results)[0]
 
-        return _in_each_thread(emit, results=[(size, dtype)])[0]
+        return jax.tree.map(join, first, second)
+
+    def constants(self, numbers: Sequence[int], dtype: np.dtype) -> Value:
+        def emit() -> list[Registers]:
+            element = utils.dtype_to_ir_type(dtype)
+            return [[utils.c(int(number), element) for number in numbers]]
+
+        return _in_each_thread(emit, results=[(len(numbers), dtype)])[0]
+
+    def _add_real_products(self, sums: Value, a: Value, b: Value, terms: np.ndarray) -> Value:
+        def emit(sums: Registers, a: Registers, b: Registers) -> list[Registers]:
+            for i, j, k in terms.tolist():
+                sums[i] = ptx.multiply_add(a[j], b[k], sums[i])
+            return [sums]
+
+        return _in_each_thread(emit, sums, a, b, results=[(len(sums), sums.dtype)])[0]
 
     def rsqrt(self, x: Value) -> Value:
         results = [(len(x) if x.shape else None, x.dtype)]

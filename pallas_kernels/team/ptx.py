@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.mosaic.gpu import utils
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, gpu, llvm, memref
 
+HALF_TYPES = {np.dtype(np.float16): "f16", np.dtype(jnp.bfloat16): "bf16"}
 _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "f32": "f", "f64": "d"}
 
 
@@ -15,7 +17,7 @@ def _integer(bits: int) -> ir.IntegerType:
 
 
 def _emit(
-    text: str, operands: Sequence[ir.Value], results: Sequence[ir.Type] = ()
+    text: str, operands: Sequence[ir.Value], results: Sequence[ir.Type] = (), pure: bool = False
 ) -> list[ir.Value]:
     """Inline PTX, in which $0, $1, ... name the results and then the operands."""
     constraints = [f"={_CONSTRAINTS[str(result)]}" for result in results]
@@ -25,7 +27,9 @@ def _emit(
         result_type = llvm.StructType.get_literal(list(results))
     else:
         result_type = results[0] if results else ir.Type.parse("!llvm.void")
-    out = llvm.inline_asm(result_type, operands, text, ",".join(constraints), has_side_effects=True)
+    out = llvm.inline_asm(
+        result_type, operands, text, ",".join(constraints), has_side_effects=not pure
+    )
     if len(results) > 1:
         return [llvm.extractvalue(result, out, [i]) for i, result in enumerate(results)]
     return [out] if results else []
@@ -88,15 +92,29 @@ def _pack(values: Sequence[ir.Value], word_type: ir.Type, dtype: np.dtype) -> ir
     return word
 
 
-def load(address: ir.Value, count: int, dtype: np.dtype, mask: ir.Value | None) -> list[ir.Value]:
-    """`count` consecutive values in one access; zeros where the mask is off."""
-    suffix, word_type, words = _access(address, count, dtype)
+def _load_words(
+    address: ir.Value, suffix: str, word_type: ir.IntegerType, words: int, mask: ir.Value | None
+) -> list[ir.Value]:
     text, operands = f"ld.{suffix} {_registers(0, words)}, [${words}];", [address]
     if mask is not None:
         zeros = " ".join(f"mov.b{word_type.width} ${i}, 0;" for i in range(words))
         text, operands = f"{zeros} @${words + 1} {text}", [address, mask]
-    loaded = _emit(text, operands, [word_type] * words)
-    return [_unpack(word, place, dtype) for word in loaded for place in range(count // words)]
+    return _emit(text, operands, [word_type] * words)
+
+
+def _store_words(
+    address: ir.Value, suffix: str, words: Sequence[ir.Value], mask: ir.Value | None
+) -> None:
+    text, operands = f"st.{suffix} [$0], {_registers(1, len(words))};", [address, *words]
+    if mask is not None:
+        text, operands = f"@${len(words) + 1} {text}", [*operands, mask]
+    _emit(text, operands)
+
+
+def load(address: ir.Value, count: int, dtype: np.dtype, mask: ir.Value | None) -> list[ir.Value]:
+    """`count` consecutive values in one access; zeros where the mask is off."""
+    loaded = _load_words(address, *_access(address, count, dtype), mask)
+    return [_unpack(word, place, dtype) for word in loaded for place in range(count // len(loaded))]
 
 
 def store(
@@ -105,10 +123,34 @@ def store(
     suffix, word_type, words = _access(address, len(values), dtype)
     each = len(values) // words
     packed = [_pack(values[i : i + each], word_type, dtype) for i in range(0, len(values), each)]
-    text, operands = f"st.{suffix} [$0], {_registers(1, words)};", [address, *packed]
-    if mask is not None:
-        text, operands = f"@${words + 1} {text}", [*operands, mask]
-    _emit(text, operands)
+    _store_words(address, suffix, packed, mask)
+
+
+def load_halves(
+    address: ir.Value, count: int, dtype: np.dtype, mask: ir.Value | None
+) -> list[ir.Value]:
+    """`load` of 16-bit floats as float32, at one instruction for each."""
+    suffix, _, words = _access(address, count, dtype)
+    word_type, single = _integer(32), ir.F32Type.get()
+
+    def widen(word: ir.Value, place: int) -> ir.Value:
+        if dtype == np.float16:
+            return arith.extf(single, _unpack(word, place, dtype))
+        text = "and.b32 $0, $1, 0xffff0000;" if place else "shl.b32 $0, $1, 16;"
+        return _emit(text, [word], [single], pure=True)[0]
+
+    loaded = _load_words(address, suffix, word_type, words, mask)
+    return [widen(word, place) for word in loaded for place in range(count // words)]
+
+
+def store_halves(
+    address: ir.Value, values: Sequence[ir.Value], dtype: np.dtype, mask: ir.Value | None
+) -> None:
+    """`store` of float32 values as 16-bit floats. Rounding a pair is faster than rounding one."""
+    text = f"cvt.rn.{HALF_TYPES[dtype]}x2.f32 $0, $2, $1;"
+    pairs = zip(values[::2], values[1::2] or values, strict=True)
+    packed = [_emit(text, pair, [_integer(32)], pure=True)[0] for pair in pairs]
+    _store_words(address, _access(address, len(values), dtype)[0], packed, mask)
 
 
 def start_copy(
@@ -150,6 +192,12 @@ def shuffle_xor(x: ir.Value, distance: int) -> ir.Value:
 def schedule_fence(values: Sequence[ir.Value]) -> None:
     # A profiler event does nothing, but ptxas moves no instruction across one. LLVM sees a use.
     _emit("pmevent 0;", values)
+
+
+def multiply_add(a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
+    if isinstance(total.type, ir.IntegerType):
+        return arith.addi(arith.muli(a, b), total)
+    return llvm.intr_fma(a, b, total)
 
 
 def rough_rsqrt(x: ir.Value) -> ir.Value:

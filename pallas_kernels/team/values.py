@@ -83,6 +83,15 @@ def part_type(dtype: DTypeLike) -> np.dtype:
     return np.finfo(np.dtype(dtype)).dtype if is_complex(dtype) else np.dtype(dtype)
 
 
+def sum_type(*dtypes: np.dtype) -> np.dtype:
+    """What products are summed in, given the operands' types and then the result's."""
+    inexact = [dtype for dtype in dtypes if jnp.issubdtype(dtype, np.inexact)]
+    if inexact:
+        return np.result_type(np.float32, *(dtype for dtype in inexact if dtype.itemsize >= 4))
+    # Wrapping makes the sign, and any bits beyond the result's, irrelevant. Bools are counted.
+    return np.dtype(np.int64 if dtypes[-1].itemsize == 8 else np.int32)
+
+
 def constant(number: Any, dtype: DTypeLike) -> Value:
     number = np.asarray(number, dtype)
     if is_complex(dtype):

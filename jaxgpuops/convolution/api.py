@@ -1,0 +1,221 @@
+"""`conv` and `conv_transpose`: they check their arguments and describe them as a layer."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, get_args
+
+import jax
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxgpuops._core.arguments import as_array, check_choice, product_type
+from jaxgpuops._core.choice import Implementation, check_implementation
+from jaxgpuops.convolution import arguments
+from jaxgpuops.convolution.layer import Layer
+from jaxgpuops.convolution.primitive import PASSES
+from jaxgpuops.filtering.api import Boundary
+
+Padding = str | int | Sequence[int | Sequence[int]]
+
+_PADDINGS = "VALID", "SAME", "CAUSAL"
+
+
+def conv(
+    x: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    stride: int | Sequence[int] = 1,
+    padding: Padding = "VALID",
+    dilation: int | Sequence[int] = 1,
+    boundary: Boundary = "constant",
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """A convolution layer, NHWC by OHWI. The filter is not flipped.
+
+    Args:
+        x: The data, `(N, *spatial, C)`, with 1 to 3 spatial axes.
+        w: The weights, `(O, *taps, C // groups)`. Its last axis sets the groups, and is 1 for a
+            depthwise layer.
+        bias: None, or `(O,)`.
+        stride: The distance between windows, for all spatial axes or for each.
+        padding: "VALID", "SAME" (as in lax), "CAUSAL", an integer, or for each spatial axis an
+            integer or a `(low, high)` pair.
+        dilation: The distance between taps, for all spatial axes or for each.
+        boundary: What the padding holds: zeros for "constant", or the data repeated by "nearest",
+            "reflect", "mirror" or "wrap", with `scipy.ndimage`'s meanings.
+        precision: As in lax. It may allow TF32, which only the reference uses.
+        preferred_element_type: The result's type. The default is that of the promoted operands.
+            Integers are exact and wrap around.
+        implementation: "auto", "pallas", "interpret" or "reference".
+
+    Returns:
+        `(N, *outputs, O)`, which is empty if the filter is longer than the padded data.
+    """
+    check_choice("boundary", boundary, get_args(Boundary))
+    check_implementation(implementation)
+    x, w, rank = _data_and_weights("x", x, w)
+    (_, *sizes, channels), (outputs, *taps, inputs) = x.shape, w.shape
+    groups = channels // inputs if inputs else 1
+    if groups < 1 or groups * inputs != channels:
+        raise ValueError(
+            f"x has {channels} channels, which don't divide into groups of {inputs}, the last axis "
+            f"of w with shape {w.shape}; w must be (O, *taps, C // groups)."
+        )
+    _check_outputs_divide(w, groups, f"the {groups} groups that its last axis sets")
+    geometry = _geometry(stride, padding, dilation, rank)
+    axes = arguments.spatial_axes(sizes, taps, *geometry, boundary=boundary)
+    if any(axis.outputs and not axis.size for axis in axes) and boundary != "constant":
+        raise ValueError(
+            f"x of shape {x.shape} is empty, so boundary={boundary!r} has nothing to extend; "
+            'use boundary="constant".'
+        )
+    layer = Layer(axes, groups, inputs, outputs // groups, arguments.as_precision(precision))
+    operands = {"x": x, "w": w, **_bias(bias, outputs)}
+    dtype = product_type(operands, preferred_element_type)
+    return apply("y", layer, dtype, implementation, *operands.values())
+
+
+def conv_transpose(
+    y: Any,
+    w: Any,
+    bias: Any = None,
+    *,
+    stride: int | Sequence[int] = 1,
+    padding: Padding = "VALID",
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    output_shape: Sequence[int] | None = None,
+    precision: lax.PrecisionLike = None,
+    preferred_element_type: DTypeLike | None = None,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """The transpose of `conv` in `x`, with the same `w` and no conjugation.
+
+    Args:
+        y: `(N, *spatial, O)`, shaped as `conv`'s result.
+        w: The weights as `conv` takes them, `(O, *taps, C // groups)`.
+        bias: None, or `(C,)`.
+        groups: The number of groups, which the shapes don't tell here.
+        output_shape: The result's spatial sizes, where the stride leaves a choice. The default is
+            the smallest, or for "SAME" `y`'s sizes times the stride.
+
+    The other arguments are `conv`'s, and describe that convolution.
+
+    Returns:
+        `(N, *output_shape, C)`.
+    """
+    check_implementation(implementation)
+    y, w, rank = _data_and_weights("y", y, w)
+    (_, *outputs, channels), (filters, *taps, inputs) = y.shape, w.shape
+    if channels != filters:
+        raise ValueError(
+            f"y has {channels} channels, and w of shape {w.shape} is for {filters}; "
+            "w must be (O, *taps, C // groups), with y's channels first."
+        )
+    groups = arguments.as_count("groups", groups)
+    _check_outputs_divide(w, groups, f"groups={groups}")
+    strides, padding, dilations = _geometry(stride, padding, dilation, rank)
+    sizes = default = _default_sizes(outputs, taps, strides, padding, dilations)
+    if output_shape is not None:
+        sizes = arguments.for_each_axis("output_shape", output_shape, rank, least=0)
+    axes = arguments.spatial_axes(sizes, taps, strides, padding, dilations)
+    if (mapped := [axis.outputs for axis in axes]) != outputs:
+        if output_shape is None:
+            raise ValueError(
+                f"padding={padding!r} gives every input more than y's spatial sizes, "
+                f"{tuple(outputs)}; use less padding."
+            )
+        raise ValueError(
+            f"output_shape={output_shape!r} has a convolution of spatial sizes {tuple(mapped)}, "
+            f"and y's are {tuple(outputs)}; use {default}, or sizes within a stride of it."
+        )
+    layer = Layer(axes, groups, inputs, filters // groups, arguments.as_precision(precision))
+    operands = {"y": y, "w": w, **_bias(bias, groups * inputs)}
+    dtype = product_type(operands, preferred_element_type)
+    return apply("x", layer, dtype, implementation, *operands.values())
+
+
+@functools.partial(jax.jit, static_argnums=range(4), inline=True)
+def apply(
+    role: str,
+    layer: Layer,
+    dtype: np.dtype,
+    implementation: Implementation,
+    data: jax.Array,
+    *parameters: jax.Array,
+) -> jax.Array:
+    """Runs a pass in which the whole batch shares the weights and the bias."""
+    shared = [parameter[None] for parameter in parameters]
+    params = {"layer": layer, "dtype": dtype, "summed": ()}
+    return PASSES[role](data, *shared, implementation=implementation, **params)[0]
+
+
+def _data_and_weights(name: str, data: Any, w: Any) -> tuple[jax.Array, jax.Array, int]:
+    data, w = as_array(name, data), as_array("w", w)
+    if not 3 <= data.ndim <= 5:
+        raise ValueError(
+            f"{name} has shape {data.shape}; it must be (N, *spatial, channels), with 1 to 3 "
+            "spatial axes. Add an axis for a missing batch, or use vmap for a second one."
+        )
+    if w.ndim != data.ndim:
+        raise ValueError(
+            f"w has shape {w.shape}, and {name} of shape {data.shape} has {data.ndim - 2} spatial "
+            "axes; w must be (O, *taps, C // groups), with taps for each."
+        )
+    if not arguments.has_fixed_sizes((*data.shape[1:], *w.shape)):
+        raise ValueError(
+            f"{name} has shape {data.shape} and w has {w.shape}; fix their symbolic sizes, and "
+            "leave only the batch symbolic."
+        )
+    return data, w, data.ndim - 2
+
+
+def _check_outputs_divide(w: jax.Array, groups: int, into: str) -> None:
+    if w.shape[0] % groups:
+        raise ValueError(
+            f"w has shape {w.shape}, whose {w.shape[0]} output channels don't divide into {into}; "
+            f"make its first axis a multiple of {groups}."
+        )
+
+
+def _geometry(
+    stride: Any, padding: Any, dilation: Any, rank: int
+) -> tuple[tuple[int, ...], arguments.Padding, tuple[int, ...]]:
+    return (
+        arguments.for_each_axis("stride", stride, rank),
+        arguments.as_padding(padding, rank, _PADDINGS),
+        arguments.for_each_axis("dilation", dilation, rank),
+    )
+
+
+def _bias(bias: Any, channels: int) -> dict[str, jax.Array]:
+    if bias is None:
+        return {}
+    bias = as_array("bias", bias)
+    if bias.shape != (channels,):
+        raise ValueError(
+            f"bias has shape {bias.shape}, and the result has {channels} channels; "
+            f"give it shape ({channels},)."
+        )
+    return {"bias": bias}
+
+
+def _default_sizes(
+    outputs: Sequence[int],
+    taps: Sequence[int],
+    strides: Sequence[int],
+    padding: arguments.Padding,
+    dilations: Sequence[int],
+) -> tuple[int, ...]:
+    sizes = []
+    for a, (count, stride) in enumerate(zip(outputs, strides, strict=True)):
+        window = arguments.extent(taps[a], dilations[a])
+        reach = (
+            (count - 1) * stride + window - sum(arguments.margins(padding, a, 0, window, stride))
+        )
+        sizes.append(count * stride if padding == "SAME" else max(reach, 0) if count else 0)
+    return tuple(sizes)

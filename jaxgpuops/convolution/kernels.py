@@ -1,0 +1,64 @@
+"""Phrases a layer's pass for the kernels, which take the weights with their outputs innermost."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgpuops.convolution.layer import Layer
+from pallas_kernels import team
+from pallas_kernels.convolution import direct, rolling
+from pallas_kernels.convolution.plan import Plan, plan
+from pallas_kernels.convolution.problem import describe
+from pallas_kernels.convolution.tiling import RollingTiling
+
+WIDEST_GROUP = 64  # Weights at a tap. Past it cuDNN is faster, on tensor cores.
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    role: str  # Of the result.
+    layer: Layer
+    arrays: Mapping[str, Any]  # "x", "w" and "y". The result is only a shape and a type.
+    bias: Any = None
+
+    def slower(self) -> str | None:
+        """Why "auto" should leave this pass to lax, if it should."""
+        layer, width = self.layer, self.layer.inputs * self.layer.outputs
+        if not jnp.issubdtype(self.arrays[self.role].dtype, np.inexact) or width == 1:
+            return None
+        if layer.groups == 1:
+            return "lax is faster on a dense layer"
+        return "lax is faster on groups this wide" if width > WIDEST_GROUP else None
+
+    def plan(self, device: team.Device) -> Plan:
+        layer, x, w, y = self.layer, *(self.arrays[name] for name in "xwy")
+        batch = layer.batch_shape("w", w)
+        if self.role == "x":
+            layer, x, y = layer.reversed(), y, x
+        outputs, *rest = layer.core_shape("w")
+        filter = jax.ShapeDtypeStruct((*batch, *rest, outputs), w.dtype)
+        problem = describe(x, filter, y, self.bias, layer.axes, layer.groups)
+        return plan(problem, self.role == "w", device)
+
+    def run(self, plan: Plan, target: team.Target) -> jax.Array:
+        x, w, y = (self.arrays[name] for name in "xwy")
+        batch, tiling = self.layer.batch_shape("w", w), plan.tiling
+        if self.role == "w":
+            if isinstance(tiling, RollingTiling):
+                flat = rolling.filter_gradient(tiling, target, x, y)
+            else:
+                flat = direct.convolve(tiling, target, {"data": x, "filter": y})
+            outputs, *rest = self.layer.core_shape("w")
+            return jnp.moveaxis(flat.reshape(*batch, *rest, outputs), -1, len(batch))
+        if self.role == "x":
+            x, w, y = y, self.layer.reversed_weights(w), x
+        operands = {"data": x, "filter": jnp.moveaxis(w, len(batch), -1)}
+        if self.bias is not None:
+            operands["bias"] = self.bias
+        if isinstance(tiling, RollingTiling):
+            return rolling.convolve(tiling, target, operands).reshape(y.shape)
+        return direct.convolve(tiling, target, operands).reshape(y.shape)

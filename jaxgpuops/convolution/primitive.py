@@ -1,0 +1,164 @@
+"""The three primitives of a layer, one for each array. The transpose of each is another of them.
+
+`dtype` is the result's. `summed` names the batch axes that it sums, from the batch's end. "x" and
+"y" take a bias, (*batch, channels), as a third operand.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters import ad
+
+from jaxgpuops._core import sharding
+from jaxgpuops._core.choice import Implementation, Setting
+from jaxgpuops._core.operation import Operation
+from jaxgpuops.convolution import kernels, reference
+from jaxgpuops.convolution.layer import Layer
+from jaxgpuops.filtering import boundary
+from pallas_kernels import team
+
+# For each result, the roles of its first two operands.
+_OPERANDS = {"y": ("x", "w"), "x": ("y", "w"), "w": ("x", "y")}
+
+
+def _known(role: str, operands: Sequence[Any]) -> dict[str, Any]:
+    return dict(zip(_OPERANDS[role], operands, strict=False))
+
+
+def _result_types(
+    role: str, *operands: Any, layer: Layer, dtype: np.dtype, summed: tuple[int, ...]
+) -> list[jax.ShapeDtypeStruct]:
+    batches = [layer.batch_shape(*item) for item in _known(role, operands).items()]
+    batch = list(jnp.broadcast_shapes(*batches, *(bias.shape[:-1] for bias in operands[2:])))
+    for axis in summed:
+        batch[axis] = 1
+    return [jax.ShapeDtypeStruct((*batch, *layer.core_shape(role)), dtype)]
+
+
+def _batch_axes(
+    role: str, first: Any, *_: Any, layer: Layer, dtype: np.dtype, summed: tuple[int, ...]
+) -> list[int]:
+    rank = len(layer.batch_shape(_OPERANDS[role][0], first))
+    return [axis for axis in range(rank) if axis - rank not in summed]
+
+
+def _reference(role: str, *operands: jax.Array, setting: Setting, **params: Any) -> list[jax.Array]:
+    (result,), layer = _result_types(role, *operands, **params), params["layer"]
+    sums = reference.compute(role, result, _known(role, operands), layer, setting)
+    for bias in operands[2:]:
+        sums += layer.spread_bias(bias).astype(sums.dtype)
+    return [jnp.broadcast_to(sums, result.shape).astype(result.dtype)]
+
+
+def _pass(role: str, operands: Sequence[Any], params: Mapping[str, Any]) -> kernels.Pass:
+    (result,) = _result_types(role, *operands, **params)
+    return kernels.Pass(
+        role, params["layer"], {**_known(role, operands), role: result}, *operands[2:]
+    )
+
+
+def _jvp(
+    role: str, primals: Sequence[jax.Array], tangents: Sequence[jax.Array | None], **params: Any
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    operation, (a, b, *_), (da, db, *dbias) = PASSES[role], primals, tangents
+    (result,) = operation(*primals, **params)
+    terms = []
+    if da is not None:
+        terms += operation(da, b, **params)
+    if db is not None:
+        terms += operation(a, db, **params)
+    if dbias and dbias[0] is not None:
+        # Broadcast in the wide type, so that the transpose sums in it.
+        wide = dbias[0].astype(team.sum_type(result.dtype))
+        spread = jnp.broadcast_to(params["layer"].spread_bias(wide), result.shape)
+        terms.append(sharding.shard_like(spread, jax.typeof(result)).astype(result.dtype))
+    tangent = jnp.broadcast_to(functools.reduce(jnp.add, terms), result.shape)
+    return [result], [sharding.shard_like(tangent, jax.typeof(result))]
+
+
+def _as_type(cotangent: jax.Array, dtype: np.dtype) -> jax.Array:
+    """A real operand takes the real part of a complex cotangent."""
+    return (cotangent if team.is_complex(dtype) else cotangent.real).astype(dtype)
+
+
+def _cotangent(
+    role: str, aval: Any, known: Mapping[str, jax.Array], layer: Layer, implementation: str
+) -> jax.Array | None:
+    if any(0 in array.shape for array in (aval, *known.values())):
+        return None
+    batch = layer.batch_shape(role, aval)
+    summed = tuple(
+        a - len(batch)
+        for a, size in enumerate(batch)
+        if size == 1 and any(array.shape[a] != 1 for array in known.values())
+    )
+    dtypes = [array.dtype for array in known.values()]
+    margins = layer.margins() if role == "x" else {}
+    keeps_type = team.is_complex(aval.dtype) or not any(map(team.is_complex, dtypes))
+    (result,) = PASSES[role](
+        *(known[name] for name in _OPERANDS[role]),
+        layer=layer.on_extended_data() if role == "x" else layer,
+        dtype=aval.dtype if keeps_type else team.sum_type(*dtypes, aval.dtype),
+        summed=summed,
+        implementation=implementation,  # type: ignore[arg-type]
+    )
+    for axis, window in margins.items():
+        result = boundary.fold(result, result.ndim + axis, window)
+    return _as_type(result, aval.dtype)
+
+
+def _transpose(
+    role: str,
+    cotangents: Sequence[jax.Array],
+    *operands: Any,
+    layer: Layer,
+    implementation: Implementation,
+    **_: Any,
+) -> list[jax.Array | None]:
+    (cotangent,), known = cotangents, _known(role, operands)
+    unknown = {
+        name: known.pop(name).aval for name in list(known) if ad.is_undefined_primal(known[name])
+    }
+    if not known:
+        raise ValueError("A convolution is not linear in two arrays together; transpose in one.")
+    results = dict.fromkeys(_OPERANDS[role])
+    for name, aval in unknown.items():
+        # A bias may have added batch axes, which no kernel need visit.
+        batches = [layer.batch_shape(*item) for item in (*known.items(), (name, aval))]
+        summed = reference.sum_to(jnp.broadcast_shapes(*batches), cotangent)
+        results[name] = _cotangent(name, aval, {**known, role: summed}, layer, implementation)
+    for bias in operands[2:]:
+        results["bias"] = None
+        if ad.is_undefined_primal(bias):
+            sums = reference.sum_to((*bias.aval.shape[:-1], *[1] * len(layer.axes)), cotangent)
+            results["bias"] = _as_type(sums.reshape(bias.aval.shape), bias.aval.dtype)
+    return list(results.values())
+
+
+def _operation(name: str, role: str) -> Operation:
+    return Operation(
+        name=name,
+        result_types=functools.partial(_result_types, role),
+        batch_axes=functools.partial(_batch_axes, role),
+        reference=functools.partial(_reference, role),
+        plan=lambda device, *operands, **params: _pass(role, operands, params).plan(device),
+        kernel=lambda plan, target, *operands, **params: [
+            _pass(role, operands, params).run(plan, target)
+        ],
+        slower=lambda _, *operands, **params: _pass(role, operands, params).slower(),
+        jvp=functools.partial(_jvp, role),
+        transpose=functools.partial(_transpose, role),
+        broadcasts=True,
+        reference_takes_setting=True,
+    )
+
+
+PASSES = {
+    "y": _operation("conv", "y"),
+    "x": _operation("conv_transpose", "x"),
+    "w": _operation("conv_weight_gradient", "w"),
+}

@@ -1,0 +1,1 @@
+"""Kernels for convolution with channels."""

@@ -2,6 +2,7 @@
 
 import sys
 
+import jax
 from jax.experimental.mosaic.gpu import core, utils
 
 import jaxgpuops as jgo
@@ -12,7 +13,9 @@ from tests.offline import compile_for_gpu
 def everything(x, small, large):
     x = jgo.convolve(jgo.mask_padding(x, 77), small, "same")
     x = jgo.expmh(jgo.convolve(x, large, "same").reshape(-1, 3, 3))
-    return jgo.eigh(x.reshape(-1, 20, 20))
+    images, weights = x.reshape(25, 30, 30, 4).astype("bfloat16"), small[:4, :, None, None]
+    y, transpose = jax.vjp(jgo.conv, images, weights.astype("bfloat16"))
+    return jgo.eigh(x.reshape(-1, 20, 20)), transpose(y)
 
 
 if __name__ == "__main__":

@@ -67,6 +67,21 @@ def test_auto_lowers_to_the_reference_elsewhere(platform):
     assert launches(lowered) == (0, False)
 
 
+@pytest.mark.parametrize(
+    ("weights", "dtype", "kernel"),
+    [
+        ((64, 3, 3, 1), np.float32, "rolling"),
+        ((64, 31, 31, 1), np.float16, "global"),
+        ((64, 3, 3, 32), np.float16, "reference"),
+        ((64, 3, 3, 64), np.float32, "reference"),
+        ((64, 3, 3, 64), np.int8, "global"),
+    ],
+)
+def test_auto_leaves_dense_layers_of_floats_to_lax(weights, dtype, kernel):
+    operands = array(64, 56, 56, 64, dtype=dtype), array(*weights, dtype=dtype)
+    assert jgo.explain(jgo.conv, *operands, device="H100")[0].kernel == kernel
+
+
 def test_explain_finds_each_operation_under_transformations():
     def f(x, kernel, lengths):
         y = jax.jit(jgo.convolve, static_argnums=2)(jgo.mask_padding(x, lengths), kernel, "same")

@@ -9,7 +9,7 @@ from PIL import Image
 
 from jaxgpuops.cli.main import main
 from jaxgpuops.cli.orientation import analyse, pad_into_batch
-from jaxgpuops.cli.rows import eigen, filtering
+from jaxgpuops.cli.rows import convnext, convolution, eigen, filtering
 from pallas_kernels import team
 
 
@@ -81,6 +81,29 @@ def test_the_benchmarks_error_check_passes_right_answers_only(x64):
     for row in filtering.rows_for_filter((2, 9, 12), (3, 4), "float32", target=1):
         for f in (row.ours, *row.peers.values()):
             assert row.error(f(*row.operands)) < 1e-5 < row.error(1.01 * f(*row.operands))
+
+
+@pytest.mark.parametrize(
+    ("layer", "peer"),
+    [
+        (convolution.Layer((2, 7, 6, 8), (3, 2), "float32", width=2, dilation=2), "by_lax"),
+        (convolution.Layer((2, 9, 3), (4,), "float32", causal=True), "by_slices"),
+    ],
+)
+def test_the_benchmarks_conv_error_checks_pass_right_answers_only(layer, peer, x64):
+    rows = list(convolution.rows_for_layer(layer, (1, 1, 1), peer=getattr(type(layer), peer)))
+    with jax.default_matmul_precision("highest"):
+        for row in rows:
+            for f in (row.ours, *row.peers.values()):
+                assert row.error(f(*row.operands)) < 1e-5 < row.error(1.01 * f(*row.operands))
+        assert layer.products == rows[0].ours(*map(jax.numpy.ones_like, rows[0].operands)).sum()
+
+
+def test_the_benchmarks_training_step_agrees_with_lax(x64):
+    row = convnext.step_row((2, 8, 8, 4), "float32")
+    with jax.default_matmul_precision("highest"):
+        gradient, parameters = jax.jit(row.ours)(*row.operands)
+        assert row.error((gradient, parameters)) < 1e-5 < row.error((1.01 * gradient, parameters))
 
 
 def test_the_benchmarks_eigh_error_checks_pass_right_answers_only(x64):

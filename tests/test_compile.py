@@ -2,6 +2,8 @@
 
 import functools
 import importlib.util
+import itertools
+import math
 import os
 import subprocess
 import sys
@@ -13,6 +15,7 @@ import pytest
 import jaxgpuops as jgo
 from pallas_kernels import team
 from tests.offline import compile_for_gpu
+from tests.test_conv_values import all_passes, depthwise
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("jax_plugins"),
@@ -72,6 +75,32 @@ def test_gradients_make_no_padded_copy(boundary):
         temporary_bytes(gradients, (IMAGES, "float32"), ((7, 7), "float32"), (IMAGES, "float32"))
         < 10**7
     )
+
+
+def layer_operands(layer, *dtypes):
+    shapes = layer.x_shape, layer.w_shape, layer.w_shape[:1], layer.y_shape
+    return zip(shapes, itertools.cycle(dtypes))
+
+
+@pytest.mark.parametrize(
+    "dtypes",
+    [["float16"], ["float64"], ["complex64"], ["float32", "complex64"], ["bfloat16", "float32"]],
+    ids="-".join,
+)
+@pytest.mark.parametrize("taps", [3, 13], ids=["rolling", "direct"])
+@pytest.mark.slow
+def test_all_passes_of_a_layer_need_less_memory_than_its_data(taps, dtypes, x64):
+    layer = depthwise(32, 48, (40, 40), (taps, taps))
+    used = temporary_bytes(all_passes, *layer_operands(layer, *dtypes), **layer.options)
+    assert used < 2 * math.prod(layer.x_shape) * jax.numpy.dtype(dtypes[-1]).itemsize
+
+
+@pytest.mark.parametrize("boundary", ["constant", "wrap"])
+@pytest.mark.parametrize("dtype", ["bool", "int8", "bfloat16"])
+def test_a_layer_makes_no_padded_copy(dtype, boundary):
+    layer = depthwise(32, 48, (40, 40), (5, 5))
+    *operands, _ = layer_operands(layer, dtype)
+    assert temporary_bytes(jgo.conv, *operands, padding="SAME", boundary=boundary) < 8192
 
 
 @pytest.mark.parametrize(
@@ -142,5 +171,5 @@ def test_other_supported_gpus(name):
     environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
     assert (
         subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1]).strip()
-        == b"6 kernels"
+        == b"10 kernels"
     )

@@ -1,5 +1,7 @@
 """Bad input is refused while tracing, by the argument's name and value."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,18 @@ import pytest
 import jaxgpuops as jgo
 
 X, K, SQUARE = np.ones((4, 5), np.float32), np.ones(3, np.float32), np.eye(2, dtype=np.float32)
+IMAGES, WEIGHTS = np.ones((2, 5, 5, 6), np.float32), np.ones((4, 3, 3, 3), np.float32)
+conv = functools.partial(jgo.conv, IMAGES, WEIGHTS)
+conv_transpose = functools.partial(jgo.conv_transpose, IMAGES[..., :4], WEIGHTS)
+general = functools.partial(
+    jgo.conv_general_dilated,
+    IMAGES,
+    WEIGHTS,
+    window_strides=(1, 1),
+    padding="SAME",
+    dimension_numbers=("NHWC", "OHWI", "NHWC"),
+    feature_group_count=2,
+)
 
 BAD_CALLS = [
     (lambda: jgo.correlate(X, K, "middle"), ValueError, "mode='middle'.*'full'"),
@@ -38,6 +52,41 @@ BAD_CALLS = [
     (lambda: jgo.correlate(X, K, fill_value=[1, 2]), TypeError, r"fill_value=\[1, 2\]"),
     (lambda: jgo.correlate(X, K, fill_value=1j), ValueError, "fill_value=1j.*float32"),
     (lambda: jgo.correlate([1, 2], [1], fill_value=0.5), ValueError, "fill_value=0.5.*int32"),
+    (lambda: jgo.conv(X, WEIGHTS), ValueError, r"x has shape \(4, 5\).*\(N, \*spatial"),
+    (lambda: jgo.conv(IMAGES, WEIGHTS[0]), ValueError, r"w has shape \(3, 3, 3\).*2 spatial"),
+    (lambda: jgo.conv(IMAGES[..., :5], WEIGHTS), ValueError, "5 channels.*groups of 3"),
+    (lambda: jgo.conv(IMAGES, WEIGHTS[:3]), ValueError, "3 output channels.*multiple of 2"),
+    (lambda: conv(K), ValueError, r"bias has shape \(3,\).*\(4,\)"),
+    (lambda: conv(stride=0), ValueError, "stride=0.*1 or more"),
+    (lambda: conv(stride=1.0), TypeError, "stride=1.0.*integer"),
+    (lambda: jax.jit(lambda s: conv(stride=s))(1), TypeError, "stride=.*static"),
+    (lambda: conv(dilation=(1, 2, 3)), ValueError, r"dilation=\(1, 2, 3\).*2 spatial"),
+    (lambda: conv(padding="FULL"), ValueError, "padding='FULL'.*'CAUSAL'"),
+    (lambda: conv(padding=[(1, 1)]), ValueError, r"padding=\[\(1, 1\)\].*2 spatial"),
+    (lambda: conv(padding=None), TypeError, "padding=None"),
+    (lambda: conv(boundary="edge"), ValueError, "boundary='edge'.*'nearest'"),
+    (lambda: conv(precision="best"), ValueError, "precision='best'.*highest"),
+    (lambda: conv(preferred_element_type=np.int32), TypeError, "preferred_element_type=int32"),
+    (
+        lambda: jgo.conv(IMAGES[:, :0], WEIGHTS, padding=2, boundary="wrap"),
+        ValueError,
+        "empty.*boundary='wrap'",
+    ),
+    (lambda: jgo.conv_transpose(IMAGES, WEIGHTS), ValueError, "y has 6 channels.*for 4"),
+    (lambda: conv_transpose(groups=3), ValueError, "groups=3.*multiple of 3"),
+    (lambda: conv_transpose(groups=0), ValueError, "groups=0"),
+    (lambda: conv_transpose(K, groups=2), ValueError, r"bias has shape \(3,\).*\(6,\)"),
+    (lambda: conv_transpose(padding=9), ValueError, "padding=.*less padding"),
+    (
+        lambda: conv_transpose(stride=2, output_shape=(13, 12)),
+        ValueError,
+        r"output_shape=\(13, 12\).*\(11, 11\)",
+    ),
+    (lambda: general(window_strides=(1, 0)), ValueError, r"window_strides=\(1, 0\)"),
+    (lambda: general(lhs_dilation=(2, 2)), ValueError, "padding='SAME'.*lhs_dilation"),
+    (lambda: general(feature_group_count=3), ValueError, "feature_group_count=3"),
+    (lambda: general(batch_group_count=2), ValueError, "batch_group_count=2.*one of them"),
+    (lambda: general(dimension_numbers=("NHWC",) * 3), ValueError, "dimension_numbers=.*HWIO"),
     (lambda: jgo.eigh(X), ValueError, r"a has shape \(4, 5\).*square"),
     (lambda: jgo.eigvalsh(K), ValueError, r"a has shape \(3,\)"),
     (lambda: jgo.eigh(SQUARE.astype(np.float16)), TypeError, "float16.*float32"),

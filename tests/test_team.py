@@ -63,6 +63,37 @@ def test_each_thread_leaves_a_loop_and_takes_a_branch_by_itself(target):
     )
 
 
+@pytest.mark.parametrize("width", [1, 2, 4])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_halves_widen_on_loading_and_round_on_storing(target, dtype, width):
+    def body(member, x, out):
+        index, how = 4 * member.team_rank, {"offsets": range(4), "width": width}
+        wide = member.load_as(np.dtype(np.float32), x, index, **how)
+        member.store_converted(out, index, wide * np.float32(1.1), **how)
+
+    x = random(np.random.default_rng(0), (THREADS, 4), dtype)
+    x[0] = np.inf, -np.inf, 0, 60_000
+    with np.errstate(over="ignore"):
+        assert_same(launch(body, target, x), (x.astype(np.float32) * np.float32(1.1)).astype(dtype))
+
+
+def test_a_loop_may_start_from_a_constant_vector(target):
+    def body(member, x, out):
+        index, pair = 2 * member.team_rank, {"offsets": range(2)}
+        mine = member.load(x, index, **pair)
+        factors = member.concatenate(mine, member.constants([3], np.dtype(np.int32)))
+
+        def add(_, sums):
+            return member.add_products(sums, factors, mine, np.array([[0, 2, 1], [1, 0, 1]]))
+
+        sums = member.loop(0, member.team_rank, 1, add, jnp.zeros_like(mine))
+        member.store(out, index, sums, **pair)
+
+    x = np.arange(2 * THREADS, dtype=np.int32).reshape(THREADS, 2)
+    products = np.stack([3 * x[:, 1], x[:, 0] * x[:, 1]], 1)
+    assert_same(launch(body, target, x), np.arange(THREADS, dtype=np.int32)[:, None] * products)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_a_shuffle_and_a_vote(target, dtype):
     def body(member, x, out):

@@ -13,11 +13,14 @@ from tests.helpers import launches, random
 from tests.matrices import positive_definite
 
 TAPS = np.float32([1, -2, 3])
+DEPTHWISE = np.stack([TAPS, TAPS[::-1]])[..., None]
 X = random(np.random.default_rng(0), (8, 2, 2), "float32")
 
 # Each maps a batch of 2 x 2 matrices to another.
 OPERATIONS = {
     "correlate": lambda x, **how: jgo.correlate(x, TAPS, "same", boundary="reflect", **how),
+    "conv": lambda x, **how: jgo.conv(x, DEPTHWISE, TAPS[:2], padding="SAME", **how),
+    "conv_transpose": lambda x, **how: jgo.conv_transpose(x, DEPTHWISE, padding=1, groups=2, **how),
     "eigh": lambda x, **how: jgo.eigh(x, **how).eigenvectors,
     "expmh": jgo.expmh,
     "mask_padding": lambda x, **how: jgo.mask_padding(x, 1, **how),
@@ -118,6 +121,8 @@ def test_a_sharded_batch_stays_sharded(operation, axis_type):
 # Each takes a batch, and three numbers that all its members share.
 SHARING = {
     "convolve": jgo.convolve,
+    "conv": lambda x, p: jgo.conv(x, p[None, :, None] * DEPTHWISE, p[:2], padding="CAUSAL"),
+    "dense conv": lambda x, p: jgo.conv(x, jnp.tile(p[None, :, None], (3, 1, 2)), p, padding=1),
     "powmh": lambda x, p: jgo.powmh(
         x, p[0] / 2, floor=p[2] / 9, sizes=1 + (x[:, 0, 0] > 0).astype(int)
     ),

@@ -68,16 +68,18 @@ def _measure(row: Row, ceilings: Ceilings, earlier: Mapping[str, Result]) -> Res
     if row.baseline:
         label, name = row.baseline
         peers[label] = earlier[name].ms
-    peer = min(peers, key=peers.__getitem__)
-    speedup = peers[peer] / ours.kernel_ms
     floor = row.bytes_moved / ceilings.bytes_per_ms
     if row.products:
-        floor = max(floor, row.products / ceilings.products_per_ms[row.operands[0].dtype.name])
+        rate = ceilings.products_per_ms[team.sum_type(row.operands[0].dtype).name]
+        floor = max(floor, row.products / rate)
+    peers = peers or {"the floor": floor}
+    peer = min(peers, key=peers.__getitem__)
+    speedup = peers[peer] / ours.kernel_ms
     own_bytes = sum(x.nbytes for x in jax.tree.leaves((row.operands, ours.result)))
     met = {
         "speed": speedup >= row.target or ours.kernel_ms <= NEAR_FLOOR * floor,
-        "first call": ours.first_call_s < FIRST_CALL_LIMIT_S,
-        "memory": ours.temporary_bytes < own_bytes,
+        "first call": row.whole_program or ours.first_call_s < FIRST_CALL_LIMIT_S,
+        "memory": row.whole_program or ours.temporary_bytes < own_bytes,
     }
     return Result(
         name=row.name,

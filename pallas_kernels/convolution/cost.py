@@ -22,18 +22,24 @@ from pallas_kernels.convolution.tiling import (
 
 SCHEDULERS = 4  # On each core, each issuing one warp's instruction in a cycle.
 LINE_BYTES = 128  # What the first cache serves in a cycle.
-MEMORY_BYTES_PER_CYCLE = 11.0
-CACHE_BYTES_PER_CYCLE = 37.0  # From the second cache, for each core.
-MEMORY_LATENCY = 645.0
-CACHE_LATENCY = 170.0
-LAUNCH_CYCLES = 5500.0
-SETUP_INSTRUCTIONS = 50.0
+MEMORY_BYTES_PER_CYCLE = 14.3
+CACHE_BYTES_PER_CYCLE = 52.0  # From the second cache, for each core.
+MEMORY_LATENCY = 825.0
+CACHE_LATENCY = 340.0
+LAUNCH_CYCLES = 3500.0
+SETUP_INSTRUCTIONS = 33.0
 TURN_INSTRUCTIONS = 13.0
-ACCESS_INSTRUCTIONS = 3.3
-LONE_WARP_CYCLES = 1.0  # For each instruction of a warp that has its scheduler to itself.
-LINE_CYCLES = 0.4
-SHARPNESS = 2.3
-MOVE_INSTRUCTIONS = 0.5
+ACCESS_INSTRUCTIONS = 4.7
+LONE_WARP_CYCLES = 1.2  # For each instruction of a warp that has its scheduler to itself.
+LINE_CYCLES = 0.83
+SHARPNESS = 3.0
+MOVE_INSTRUCTIONS = 0.67
+SECTOR_BYTES = 32  # The least that memory writes.
+SHARED_SECTOR_COST = 2.4  # Of the memory's time, were every sector written by two warps.
+DRIFT_COST = 0.41  # Warps on long strips drift apart, and their writes reach memory scattered.
+DRIFT_TURNS = 6.0  # The strip's length at which half of that is paid.
+REGISTER_DOUBT = 1.1  # The compiler may use this many more, and so need another wave of teams.
+DIRECT_COST = 1.28  # The direct kernel reads shared data again, not always from a cache.
 
 
 class _Traffic(NamedTuple):
@@ -43,6 +49,7 @@ class _Traffic(NamedTuple):
     instructions: float
     lines: float
     nbytes: int  # Of one thread.
+    shared_sectors: float  # The share of its sectors that another warp has part of.
 
 
 class _Phase(NamedTuple):
@@ -66,11 +73,15 @@ def _traffic(operand: Operand, counts: Sequence[int], lanes: Sequence[int]) -> _
                 span += (along - 1) * counts[a] * operand.strides[a]
             else:
                 rows *= along
+    rows *= team.WARP_SIZE / threads  # Lanes beyond a small block work far from it.
     lines = min(rows * math.ceil(span * itemsize / LINE_BYTES), team.WARP_SIZE)
     conversions = values if itemsize < 4 else 0
     accesses = values // width
     instructions = accesses * ACCESS_INSTRUCTIONS + conversions
-    return _Traffic(values, instructions, accesses * lines, values * itemsize)
+    pixel_bytes = math.prod(operand.shape[INPUTS:]) * itemsize
+    aligned = pixel_bytes % SECTOR_BYTES == 0 and span * itemsize >= SECTOR_BYTES
+    shared = 0 if aligned else SECTOR_BYTES / (SECTOR_BYTES + span * itemsize)
+    return _Traffic(values, instructions, accesses * lines, values * itemsize, shared)
 
 
 def _boxes(problem: Problem, tables: Sequence[Terms], lanes: Sequence[int]) -> list[_Traffic]:
@@ -109,6 +120,7 @@ def _cycles(
     phases: Sequence[_Phase],
     cached_bytes: float,
     partial_sums: int,
+    memory_factor: float,
 ) -> float:
     problem, policy = tiling.problem, tiling.policy
 
@@ -124,11 +136,13 @@ def _cycles(
             for repeats, instructions, lines, latency in phases
         )
 
-    resident = max(policy.resident_teams(device, registers(tiling)), 1)
-    waves, left = divmod(team.ceil_div(policy.league_size, device.cores), resident)
-    computing = waves * wave(resident) + (wave(left) if left else 0)
+    teams, computing = team.ceil_div(policy.league_size, device.cores), 0.0
+    for count in registers(tiling), round(registers(tiling) * REGISTER_DOUBT):
+        resident = max(policy.resident_teams(device, count), 1)
+        waves, left = divmod(teams, resident)
+        computing += (waves * wave(resident) + (wave(left) if left else 0)) / 2
     partial_bytes = partial_sums * problem.sum_type.itemsize
-    from_memory = problem.nbytes / device.cores / MEMORY_BYTES_PER_CYCLE
+    from_memory = memory_factor * problem.nbytes / device.cores / MEMORY_BYTES_PER_CYCLE
     from_cache = (cached_bytes + partial_bytes) / device.cores / CACHE_BYTES_PER_CYCLE
     adding_up = LAUNCH_CYCLES + partial_bytes / device.cores / MEMORY_BYTES_PER_CYCLE
     total = LAUNCH_CYCLES + _soft_max(computing, from_memory, from_cache)
@@ -160,7 +174,9 @@ def _rolling_cycles(tiling: RollingTiling, device: team.Device) -> float:
     ]
     each = filter.nbytes + strips * turns * (data.nbytes + window.nbytes * share)
     partial_sums = tiling.splits * problem.filter.size if tiling.splits > 1 else 0
-    return _cycles(tiling, device, phases, each * tiling.threads, partial_sums)
+    drift = 0 if tiling.splits else turns / (turns + DRIFT_TURNS)
+    factor = 1 + drift * (DRIFT_COST + SHARED_SECTOR_COST * window.shared_sectors)
+    return _cycles(tiling, device, phases, each * tiling.threads, partial_sums, factor)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -186,7 +202,7 @@ def _direct_cycles(tiling: DirectTiling, device: team.Device) -> float:
     tile, data, filter = _boxes(problem, tables, tiling.block)
     turns = math.prod(map(_turns, problem.axes, tiling.cuts))
     footprint = math.prod(map(min, tiling.footprint, problem.data.shape)) / tiling.splits
-    threads, latency = math.prod(tiling.block), CACHE_LATENCY
+    threads, shared_sectors = math.prod(tiling.block), data.shared_sectors
     phases = [_Phase(1, SETUP_INSTRUCTIONS + tile.instructions, tile.lines, MEMORY_LATENCY)]
     if tiling.staged:
         staged = tiling.staged_data
@@ -195,14 +211,15 @@ def _direct_cycles(tiling: DirectTiling, device: team.Device) -> float:
         phases.append(_Phase(staged.size / width / tiling.policy.team_size, 45, 8, CACHE_LATENCY))
     instructions = _product_cycles(problem, tables) + data.instructions + filter.instructions
     phases.append(
-        _Phase(turns, TURN_INSTRUCTIONS + instructions, data.lines + filter.lines, latency)
+        _Phase(turns, TURN_INSTRUCTIONS + instructions, data.lines + filter.lines, CACHE_LATENCY)
     )
     pairs = zip(tiling.block, problem.axes, strict=True)
     filters = math.prod(block for block, axis in pairs if axis.paired)
     each = footprint * problem.data.dtype.itemsize + filters * turns * filter.nbytes
     cached_bytes = (each + threads * tile.nbytes) * tiling.splits * math.prod(tiling.blocks)
     partial_sums = tiling.splits * problem.result.size if tiling.splits > 1 else 0
-    return _cycles(tiling, device, phases, cached_bytes, partial_sums)
+    factor = DIRECT_COST + SHARED_SECTOR_COST * shared_sectors
+    return _cycles(tiling, device, phases, cached_bytes, partial_sums, factor)
 
 
 def cycles(tiling: Tiling, device: team.Device) -> float:

@@ -33,6 +33,13 @@ def _layout(shape: tuple[int, ...]) -> Any:
     return plgpu.Layout.WG_STRIDED(shape, vec_size=1) if shape else plgpu.Layout.WG_SPLAT(())
 
 
+def _in_registers(values: State) -> State:
+    """Gives constant vectors the layout of all others, since a loop's state must keep its own."""
+    return jax.tree.map(
+        lambda x: plgpu.layout_cast(x, _layout(x.shape)) if jnp.shape(x) else x, values
+    )
+
+
 def _to_registers(array: mgpu.FragmentedArray) -> Registers:
     if not array.shape:
         return [array.registers.item()]
@@ -287,7 +294,7 @@ class MosaicMember(Member):
     def while_loop(
         self, condition: Callable[[State], Value], body: Callable[[State], State], state: State
     ) -> State:
-        return lax.while_loop(condition, body, state)
+        return lax.while_loop(condition, lambda s: _in_registers(body(s)), _in_registers(state))
 
     def when(self, condition: Value, body: Callable[[State], State], state: State) -> State:
         return lax.cond(condition, body, lambda unchanged: unchanged, state)

@@ -14,15 +14,17 @@ Function = Callable[..., Any]
 class Row:
     name: str
     ours: Function
-    operands: Sequence[jax.Array]
+    operands: Sequence[Any]
     error: Callable[[Any], float]  # Of our result, relative to an independent answer.
     bytes_moved: int
     target: float  # The least that the peer's time over ours may be.
     peers: Mapping[str, Function] = dataclasses.field(default_factory=dict)  # The fastest counts.
     # In place of peers, an earlier row to compare with: what to call it, and its name.
+    # A row with neither is compared with its floor.
     baseline: tuple[str, str] | None = None
     products: int = 0
     in_place: bool = False
+    whole_program: bool = False  # Its memory and its first call are then XLA's, and not judged.
 
 
 def normal(shape: Sequence[int], dtype: str, seed: int = 0) -> jax.Array:
@@ -31,6 +33,11 @@ def normal(shape: Sequence[int], dtype: str, seed: int = 0) -> jax.Array:
     if dtype.startswith("complex"):
         x = x + 1j * rng.standard_normal(shape, np.float32)
     return jax.device_put(x.astype(dtype))
+
+
+def relative_error(result: Any, expected: Any) -> float:
+    result, expected = np.asarray(result, np.float64), np.asarray(expected, np.float64)
+    return float(np.linalg.norm(result - expected) / np.linalg.norm(expected))
 
 
 def by(shape: Sequence[int]) -> str:

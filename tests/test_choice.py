@@ -73,6 +73,7 @@ def test_auto_lowers_to_the_reference_elsewhere(platform):
         ((64, 3, 3, 1), np.float32, "rolling"),
         ((64, 31, 31, 1), np.float16, "global"),
         ((64, 3, 3, 32), np.float16, "reference"),
+        ((128, 3, 3, 16), np.float16, "global"),
         ((64, 3, 3, 64), np.float32, "reference"),
         ((64, 3, 3, 64), np.int8, "global"),
     ],

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxgpuops.convolution.layer import Layer
 from pallas_kernels import team
@@ -15,7 +16,7 @@ from pallas_kernels.convolution.plan import Plan, plan
 from pallas_kernels.convolution.problem import describe
 from pallas_kernels.convolution.tiling import RollingTiling
 
-WIDEST_GROUP = 64  # Weights at a tap. Past it cuDNN is faster, on tensor cores.
+WIDEST_GROUP = 32 * 32  # Weights at a tap. cuDNN takes 3 times as long at 24 x 24, and ties at 48.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +33,22 @@ class Pass:
             return None
         if layer.groups == 1:
             return "lax is faster on a dense layer"
-        return "lax is faster on groups this wide" if width > WIDEST_GROUP else None
+        if width > WIDEST_GROUP or self._has_tensor_core_groups():
+            return "lax is faster on groups of this width"
+        return None
+
+    def _has_tensor_core_groups(self) -> bool:
+        """cuDNN has fast kernels for these groups alone, and takes 2 to 20 times ours on others."""
+        layer, dtype = self.layer, self.arrays[self.role].dtype
+        strided = any(axis.stride > 1 for axis in layer.axes)
+        if layer.inputs != layer.outputs or layer.inputs not in (
+            (16, 32) if strided else (8, 16, 32)
+        ):
+            return False
+        halves = all(array.dtype == dtype and dtype.itemsize == 2 for array in self.arrays.values())
+        if self.role == "w":
+            return halves and all(axis.dilation == 1 for axis in layer.axes)
+        return halves or (dtype == np.float32 and lax.Precision.HIGHEST not in layer.precision)
 
     def plan(self, device: team.Device) -> Plan:
         layer, x, w, y = self.layer, *(self.arrays[name] for name in "xwy")

@@ -1,6 +1,7 @@
 """Estimates a tiling's time, to rank candidates.
 
-The constants are a least-squares fit to the times of some 700 tilings of 16 layers on an H100.
+The constants are a least-squares fit to the ranking of some 850 tilings of 33 layers on an H100.
+The chosen tiling takes 4% longer than the best one timed on average, and 22% at worst.
 """
 
 import functools

@@ -123,3 +123,11 @@ def random_layer(rng, general=False):
         )
         if 0 not in layer.y_shape:
             return layer
+
+
+def long_layer(rng, general=False):
+    """One axis, with many taps and much padding."""
+    size, taps, stride, dilation = (int(n) for n in rng.integers([5, 20, 1, 1], [60, 70, 4, 4]))
+    low, high = (int(n) for n in rng.integers(taps * dilation // 2 + 1, taps * dilation, 2))
+    spread = int(rng.integers(2, 5)) if general else 1
+    return Layer(1, 2, 1, 1, (size,), (taps,), (stride,), (dilation,), ((low, high),), (spread,))

@@ -48,6 +48,11 @@ def test_random_geometry_in_any_layout(seed, implementation):
 
 
 LIKE_LAX = {
+    "upsampling": (
+        (4, 8, 16, 16),
+        (8, 1, 4, 4),
+        {"padding": [(2, 2)] * 2, "lhs_dilation": (2, 2), "feature_group_count": 8},
+    ),
     "default layout": ((2, 3, 7, 6), (4, 3, 2, 3), {"padding": "SAME", "window_strides": (2, 1)}),
     "SAME_LOWER": ((2, 3, 8), (4, 3, 4), {"padding": "SAME_LOWER", "rhs_dilation": (3,)}),
     "lower case": ((2, 3, 8), (4, 3, 4), {"padding": "same"}),
@@ -107,18 +112,27 @@ def test_integers_into_int32(any_implementation):
     assert_same(result, np.int32([[[12956, -16510]]]))
 
 
+def test_weak_operands_give_a_weak_result():
+    ones = jnp.full((1, 1, 2), 1.0)
+    for rhs, weak in (ones, True), (np.ones((1, 1, 2), np.float32), False):
+        assert jgo.conv_general_dilated(ones, rhs, (1,), "VALID").weak_type == weak
+
+
 def test_types_with_no_kernel_go_to_lax():
     x, w = (jnp.asarray([[a]], jnp.float8_e4m3fn) for a in ([1, 2, 3], [2, 1]))
     f = functools.partial(jgo.conv_general_dilated, x, w, (1,), "VALID")
     assert_same(f(preferred_element_type=np.float32), np.float32([[[4, 7]]]))
     with pytest.raises(ValueError, match="float8_e4m3fn"):
         f(implementation="interpret")
+    narrow = {"preferred_element_type": jnp.float8_e4m3fn}
+    result = jgo.conv_general_dilated(x.astype(np.int8), w.astype(np.int8), (1,), "VALID", **narrow)
+    assert_same(result, jnp.asarray([[[4, 7]]], jnp.float8_e4m3fn))
 
 
-@pytest.mark.parametrize("shape", ["n, 2, 9", "3, 2, n + 3"])
+@pytest.mark.parametrize("shape", ["n, 16, 9", "3, 16, n + 3"])
 def test_export_with_a_symbolic_size(shape):
     rng = np.random.default_rng(0)
-    x, w = whole_numbers(rng, (3, 2, 9)), whole_numbers(rng, (2, 1, 3))
+    x, w = whole_numbers(rng, (3, 16, 9)), whole_numbers(rng, (16, 8, 3))
     options = {"rhs": w, "window_strides": (1,), "padding": "VALID", "feature_group_count": 2}
     spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), np.float32)
     exported = jax.export.export(jax.jit(lambda x: jgo.conv_general_dilated(x, **options)))(spec)
@@ -135,4 +149,16 @@ def test_out_sharding():
         x = jax.device_put(x, PartitionSpec("a"))
         result = jgo.conv_general_dilated(x, w, (1,), "SAME", out_sharding=spec)
     assert result.sharding.spec[:2] == (None, "a")
+    assert_same(result, expected)
+
+
+def test_batch_groups_keep_an_explicitly_sharded_batch_sharded():
+    rng = np.random.default_rng(0)
+    x, w = whole_numbers(rng, (8, 2, 9)), whole_numbers(rng, (4, 2, 3))
+    expected = lax.conv_general_dilated(x, w, (1,), "SAME", batch_group_count=2)
+    mesh = jax.make_mesh((4,), ("a",), (AxisType.Explicit,), devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
+        x = jax.device_put(x, PartitionSpec("a"))
+        result = jgo.conv_general_dilated(x, w, (1,), "SAME", batch_group_count=2)
+    assert result.sharding.spec[0] == "a"
     assert_same(result, expected)

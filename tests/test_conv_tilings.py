@@ -15,7 +15,7 @@ from pallas_kernels.convolution.tiling import (
     output_step,
     rolling_step,
 )
-from tests.conv_oracle import random_layer
+from tests.conv_oracle import long_layer, random_layer
 from tests.helpers import assert_same, whole_numbers
 
 pytestmark = pytest.mark.races
@@ -29,9 +29,9 @@ def up_to(rng, most):
     return int(rng.integers(1, most + 1))
 
 
-def case(rng, usable=lambda layer: True):
+def case(rng, usable=lambda layer: True, draw=random_layer):
     """A layer, its problem, and its arrays with the weights as the kernels take them."""
-    while not usable(layer := random_layer(rng, general=rng.random() < 0.4)):
+    while not usable(layer := draw(rng, general=rng.random() < 0.4)):
         pass
     dtype = rng.choice(["float32", "bfloat16"])
     x, w, y = (whole_numbers(rng, s, dtype) for s in (layer.x_shape, layer.w_shape, layer.y_shape))
@@ -107,6 +107,18 @@ def test_direct_weight_gradient(seed, staged, target):
     problem, expected = gradient_problem(*arrays)
     tiling = direct_tiling(rng, problem.for_filter(), staged)
     result = jax.jit(lambda x, y: direct.convolve(tiling, target, {"data": x, "filter": y}))(x, y)
+    assert_same(result, expected.ravel())
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_direct_with_long_taps_in_chunks_and_parts(seed, target):
+    rng = np.random.default_rng([seed, 4])
+    problem, operands, expected = forward_problem(*case(rng, draw=long_layer))
+    cuts = [Cut()] * len(problem.axes)
+    step, chunk, parts = output_step(problem.axes[1]), 1 + up_to(rng, 4), 1 + up_to(rng, 3)
+    cuts[1] = Cut(up_to(rng, 3), step, chunk, parts=parts)
+    tiling = DirectTiling(problem, tuple(cuts))
+    result = jax.jit(lambda operands: direct.convolve(tiling, target, operands))(operands)
     assert_same(result, expected.ravel())
 
 

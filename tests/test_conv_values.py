@@ -148,6 +148,11 @@ def test_conv_transpose(seed, implementation):
     assert_same(result, (layer.data_gradient(y, w) + bias).astype(np.float32))
 
 
+def test_a_long_strided_filter(implementation):
+    layer = Layer(1, 1, 1, 1, (600,), (2048,), (2,), (1,), ((1023, 1023),), (1,))
+    check_exactly(layer, implementation)
+
+
 @pytest.mark.parametrize(
     ("padding", "size"), [("VALID", 14), ("SAME", 12), ("CAUSAL", 10), (1, 12), ([(0, 3)], 11)]
 )

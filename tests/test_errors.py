@@ -57,7 +57,8 @@ BAD_CALLS = [
     (lambda: jgo.conv(IMAGES[..., :5], WEIGHTS), ValueError, "5 channels.*groups of 3"),
     (lambda: jgo.conv(IMAGES, WEIGHTS[:3]), ValueError, "3 output channels.*multiple of 2"),
     (lambda: conv(K), ValueError, r"bias has shape \(3,\).*\(4,\)"),
-    (lambda: conv(stride=0), ValueError, "stride=0.*1 or more"),
+    (lambda: conv(stride=0), ValueError, "stride=0.*use 1 to"),
+    (lambda: conv(dilation=2**70), ValueError, f"dilation={2**70}.*use 1 to"),
     (lambda: conv(stride=1.0), TypeError, "stride=1.0.*integer"),
     (lambda: jax.jit(lambda s: conv(stride=s))(1), TypeError, "stride=.*static"),
     (lambda: conv(dilation=(1, 2, 3)), ValueError, r"dilation=\(1, 2, 3\).*2 spatial"),
@@ -76,7 +77,7 @@ BAD_CALLS = [
     (lambda: conv_transpose(groups=3), ValueError, "groups=3.*multiple of 3"),
     (lambda: conv_transpose(groups=0), ValueError, "groups=0"),
     (lambda: conv_transpose(K, groups=2), ValueError, r"bias has shape \(3,\).*\(6,\)"),
-    (lambda: conv_transpose(padding=9), ValueError, "padding=.*less padding"),
+    (lambda: conv_transpose(padding=9), ValueError, "padding=9 .*less padding"),
     (
         lambda: conv_transpose(stride=2, output_shape=(13, 12)),
         ValueError,

@@ -99,22 +99,26 @@ def _checked_kind(name: str, dtype: np.dtype) -> int:
     return kind
 
 
+def as_result_type(preferred: DTypeLike) -> np.dtype:
+    try:
+        return np.dtype(jax.dtypes.canonicalize_dtype(np.dtype(preferred)))
+    except TypeError:
+        raise TypeError(
+            f"preferred_element_type={preferred!r} is not a dtype; pass one such as float32."
+        ) from None
+
+
 def product_type(operands: Mapping[str, jax.Array], preferred: DTypeLike | None) -> np.dtype:
     """The result's type for sums of products of these operands."""
     kind = max(_checked_kind(name, x.dtype) for name, x in operands.items())
     if preferred is None:
         with jax.numpy_dtype_promotion("standard"):
             return jnp.result_type(*operands.values())
-    try:
-        dtype = jax.dtypes.canonicalize_dtype(np.dtype(preferred))
-    except TypeError:
-        raise TypeError(
-            f"preferred_element_type={preferred!r} is not a dtype; pass one such as float32."
-        ) from None
+    dtype = as_result_type(preferred)
     if _checked_kind("preferred_element_type", dtype) < kind:
         types = " and ".join(str(x.dtype) for x in operands.values())
         raise TypeError(
             f"preferred_element_type={dtype} can't hold products of {types}; leave it out, and "
             "convert the result."
         )
-    return np.dtype(dtype)
+    return dtype

@@ -4,7 +4,7 @@ from typing import Any
 
 from jax._src.config import _check_vma as check_varying_axes
 from jax._src.interpreters.mlir import ShapePolyLoweringState, lower_with_sharding_in_types
-from jax._src.lax.lax import canonicalize_precision
+from jax._src.lax.lax import _convert_element_type, canonicalize_precision
 from jax._src.numpy.linalg import EighResult
 
 __all__ = [
@@ -13,7 +13,12 @@ __all__ = [
     "check_varying_axes",
     "for_one_platform",
     "lower_with_sharding_in_types",
+    "weakly_typed",
 ]
+
+
+def weakly_typed(x: Any) -> Any:
+    return _convert_element_type(x, x.dtype, weak_type=True)
 
 
 def for_one_platform(ctx: Any, platform: str) -> Any:

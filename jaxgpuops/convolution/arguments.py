@@ -14,6 +14,8 @@ from pallas_kernels.convolution.problem import Axis
 
 Padding = str | list[tuple[int, int]]
 
+DISTANCES = range(1, 2**31)  # Strides and dilations, whose products must fit a 64-bit index.
+
 
 def _integer(value: Any) -> int:
     if isinstance(value, bool | np.bool_):
@@ -31,7 +33,7 @@ def as_count(name: str, value: Any) -> int:
     return count
 
 
-def for_each_axis(name: str, value: Any, rank: int, least: int = 1) -> tuple[int, ...]:
+def for_each_axis(name: str, value: Any, rank: int, allowed: range = DISTANCES) -> tuple[int, ...]:
     """An integer for all spatial axes, or a sequence of one for each."""
     try:
         numbers = tuple(map(_integer, value)) if np.iterable(value) else (_integer(value),) * rank
@@ -44,15 +46,19 @@ def for_each_axis(name: str, value: Any, rank: int, least: int = 1) -> tuple[int
             f"{name}={value!r} has {len(numbers)} entries for {rank} spatial axes; give one for "
             "each, or a single integer."
         )
-    if any(number < least for number in numbers):
-        raise ValueError(f"{name}={value!r} is too small; use {least} or more on every axis.")
+    if any(number not in allowed for number in numbers):
+        raise ValueError(
+            f"{name}={value!r} is out of range; use {allowed[0]} to {allowed[-1]} on every axis."
+        )
     return numbers
 
 
 def as_padding(value: Any, rank: int, names: Sequence[str]) -> Padding:
     """One of `names`, or a (low, high) pair for each axis."""
-    forms = f"{', '.join(map(repr, names))}, an integer, or for each spatial axis an integer or a "
-    forms += "(low, high) pair"
+    forms = (
+        f"{', '.join(map(repr, names))}, an integer, or a list with an integer or a (low, high) "
+    )
+    forms += f"pair for each spatial axis, such as {[(1, 2)] * rank}"
     if isinstance(value, str):
         if value.upper() not in names:
             raise ValueError(f"padding={value!r} is not supported; use {forms}.")
@@ -61,7 +67,7 @@ def as_padding(value: Any, rank: int, names: Sequence[str]) -> Padding:
         entries = list(value) if np.iterable(value) else [_integer(value)] * rank
         pairs = [tuple(map(_integer, e if np.iterable(e) else (e, e))) for e in entries]
     except TypeError:
-        raise TypeError(f"padding={value!r} must be static under jit, and {forms}.") from None
+        raise TypeError(f"padding={value!r} must be {forms}, and static under jit.") from None
     if len(pairs) != rank or any(len(pair) != 2 for pair in pairs):
         raise ValueError(f"padding={value!r} does not suit {rank} spatial axes; use {forms}.")
     return [(low, high) for low, high in pairs]

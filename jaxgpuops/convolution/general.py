@@ -9,7 +9,8 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxgpuops._core.arguments import as_array, has_arithmetic, product_type
+from jaxgpuops._core import compat, sharding
+from jaxgpuops._core.arguments import as_array, as_result_type, has_arithmetic, product_type
 from jaxgpuops._core.choice import Implementation, check_implementation
 from jaxgpuops.convolution import arguments
 from jaxgpuops.convolution.api import apply
@@ -41,7 +42,7 @@ def conv_general_dilated(
     lhs, rhs = as_array("lhs", lhs), as_array("rhs", rhs)
     numbers = _dimension_numbers(lhs, rhs, dimension_numbers)
     x_order, w_order, y_order = ([first, *spatial, second] for first, second, *spatial in numbers)
-    if obstacle := _only_for_lax(lhs, rhs, x_order, batch_group_count):
+    if obstacle := _only_for_lax(lhs, rhs, x_order, batch_group_count, preferred_element_type):
         if implementation not in ("auto", "reference"):
             raise ValueError(
                 f'conv_general_dilated can\'t use implementation="{implementation}": {obstacle}. '
@@ -72,7 +73,10 @@ def conv_general_dilated(
     )
     layer = Layer(axes, groups, w.shape[-1], len(w) // groups, arguments.as_precision(precision))
     dtype = product_type({"lhs": lhs, "rhs": rhs}, preferred_element_type)
-    y = apply("y", layer, dtype, implementation, x, w).transpose(np.argsort(y_order).tolist())
+    y = apply("y", layer, dtype, implementation, x, w)
+    if preferred_element_type is None and all(jax.typeof(a).weak_type for a in (lhs, rhs)):
+        y = compat.weakly_typed(y)
+    y = y.transpose(np.argsort(y_order).tolist())
     return y if out_sharding is None else jax.reshard(y, out_sharding)
 
 
@@ -94,10 +98,14 @@ def _dimension_numbers(lhs: jax.Array, rhs: jax.Array, given: Any) -> lax.ConvDi
     )
 
 
-def _only_for_lax(lhs: jax.Array, rhs: jax.Array, order: list[int], batches: Any) -> str | None:
+def _only_for_lax(
+    lhs: jax.Array, rhs: jax.Array, order: list[int], batches: Any, preferred: Any
+) -> str | None:
     """Why a layer can't describe these operands, if it can't."""
     if not has_arithmetic(lhs.dtype) or not has_arithmetic(rhs.dtype):
         return f"the kernels don't multiply {lhs.dtype} by {rhs.dtype}"
+    if preferred is not None and not has_arithmetic(dtype := as_result_type(preferred)):
+        return f"the kernels don't store {dtype}"
     fixed = [lhs.shape[axis] for axis in (order[1:] if batches == 1 else order)]
     if not arguments.has_fixed_sizes((*fixed, *rhs.shape)):
         return "the kernel needs fixed sizes, not symbolic ones"
@@ -126,5 +134,9 @@ def _in_groups(x: jax.Array, w: jax.Array, features: Any, batches: Any) -> tuple
         return x, groups
     if batch % batches:
         raise ValueError(f"{count} doesn't divide lhs's batch of {batch}; use a count that does.")
-    x = jnp.moveaxis(x.reshape(batches, batch // batches, *sizes, channels), 0, -2)
-    return x.reshape(batch // batches, *sizes, batches * channels), groups
+
+    def into_channels(x: jax.Array) -> jax.Array:
+        x = jnp.moveaxis(x.reshape(batches, batch // batches, *sizes, channels), 0, -2)
+        return x.reshape(batch // batches, *sizes, batches * channels)
+
+    return sharding.call_with_auto_axes(into_channels, 1, x), groups

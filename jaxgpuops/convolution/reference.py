@@ -120,8 +120,8 @@ def _contract(layer: Layer, a: jax.Array, b: jax.Array, shape: Shape) -> jax.Arr
         return sum_to(shape, a * b)
     a_axes, b_axes = ([i for i, n in enumerate(array.shape) if n != 1] for array in (a, b))
     kept = [i for i, n in enumerate(shape) if n != 1]
-    terms = a.squeeze(), a_axes, b.squeeze(), b_axes, kept
-    return jnp.einsum(*terms, precision=layer.precision).reshape(shape)
+    a, b = (array.reshape([n for n in array.shape if n != 1]) for array in (a, b))
+    return jnp.einsum(a, a_axes, b, b_axes, kept, precision=layer.precision).reshape(shape)
 
 
 def _common_batch(batch: Shape, *arrays: jax.Array) -> Shape:

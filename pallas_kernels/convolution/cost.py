@@ -40,7 +40,8 @@ SHARED_SECTOR_COST = 2.4  # Of the memory's time, were every sector written by t
 DRIFT_COST = 0.41  # Warps on long strips drift apart, and their writes reach memory scattered.
 DRIFT_TURNS = 6.0  # The strip's length at which half of that is paid.
 REGISTER_DOUBT = 1.1  # The compiler may use this many more, and so need another wave of teams.
-DIRECT_COST = 1.28  # The direct kernel reads shared data again, not always from a cache.
+DIRECT_COST = 1.17  # The memory's time for the direct kernel, whose loads don't overlap products.
+REREAD_COST = 0.2  # More, for data that it reads again and may not find in a cache.
 
 
 class _Traffic(NamedTuple):
@@ -219,7 +220,9 @@ def _direct_cycles(tiling: DirectTiling, device: team.Device) -> float:
     each = footprint * problem.data.dtype.itemsize + filters * turns * filter.nbytes
     cached_bytes = (each + threads * tile.nbytes) * tiling.splits * math.prod(tiling.blocks)
     partial_sums = tiling.splits * problem.result.size if tiling.splits > 1 else 0
-    factor = DIRECT_COST + SHARED_SECTOR_COST * shared_sectors
+    reads = turns * data.values * math.prod(tiling.tiles) * tiling.splits
+    rereads = max(1 - problem.data.size / reads, 0)
+    factor = DIRECT_COST + REREAD_COST * rereads + SHARED_SECTOR_COST * shared_sectors
     return _cycles(tiling, device, phases, cached_bytes, partial_sums, factor)
 
 

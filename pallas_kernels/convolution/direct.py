@@ -45,8 +45,8 @@ def _tap_range(axis: Axis, cut: Cut, origin: Value, part: Value) -> tuple[Value,
     if _skips_padding(axis):
         before = axis.low - (origin + cut.outputs[-1]) * axis.stride
         before = team.ceil_div(jnp.maximum(before, 0), axis.dilation)
-        if step == 1:
-            before -= team.divide(before, cut.chunk)[1]
+        if cut.chunk > 1:  # A chunk that began off their grid would run into the next part.
+            before -= team.divide(before, cut.chunk * step)[1]
         through = (axis.size - 1) * axis.spread + 1 + axis.low - origin * axis.stride
         first = jnp.maximum(first, before)
         end = jnp.minimum(end, team.ceil_div(jnp.maximum(through, 0), axis.dilation))

@@ -5,7 +5,7 @@ import functools
 import jax
 import numpy as np
 import pytest
-from flax import linen, nnx
+from flax import linen
 from jax import lax
 
 import jaxgpuops as jgo
@@ -29,6 +29,9 @@ def linen_block(x, convolution):
 
 
 def nnx_block(x, convolution):
+    # NNX imports JAX's internals, so it can lag behind the newest JAX.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
     class Block(nnx.Module):
         def __init__(self, rngs):
             conv = functools.partial(

@@ -5,8 +5,12 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from pallas_kernels import team
+
+# One worker runs all such tests. Each worker keeps the GPU memory that it has once used.
+much_memory = pytest.mark.xdist_group("much_memory")
 
 
 def launches(lowered):

@@ -10,7 +10,7 @@ import pytest
 
 import jaxgpuops as jgo
 from tests.conv_oracle import Layer, random_layer
-from tests.helpers import assert_same, launches, random, whole_numbers
+from tests.helpers import assert_same, launches, much_memory, random, whole_numbers
 from tests.test_conv_values import all_passes, check_exactly, depthwise, operands_of
 
 pytestmark = pytest.mark.gpu
@@ -75,6 +75,7 @@ def test_a_hundred_thousand_layers_take_one_launch():
     assert_same(f(x, w), x[:, :, :-1] * first + x[:, :, 1:] * second)
 
 
+@much_memory
 @pytest.mark.parametrize("taps", [3, 13], ids=["rolling", "direct"])
 def test_past_2_to_the_31_elements(taps):
     """With 64-bit types off. Only the last image is more than zeros."""

@@ -12,7 +12,7 @@ import scipy.signal
 import jaxgpuops as jgo
 from pallas_kernels import team
 from tests import filter_oracle
-from tests.helpers import assert_same, launches, run, whole_numbers
+from tests.helpers import assert_same, launches, much_memory, run, whole_numbers
 
 pytestmark = pytest.mark.gpu
 
@@ -103,6 +103,7 @@ def test_eigh_of_two_million_complex_matrices_finishes(how):
     np.testing.assert_allclose(w, np.broadcast_to([1, 3], (2_100_000, 2)), rtol=1e-6)
 
 
+@much_memory
 class TestPast2To31Elements:
     """With 64-bit types off."""
 

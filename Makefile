@@ -25,7 +25,9 @@ test-gpu: $(DEV_VENV)/.has-dev
 	$(DEV_VENV)/bin/python -m pytest -n auto --maxprocesses 8 -m gpu --require-gpu $(ARGS)
 
 # Without "--racecheck-report all" the checker stays silent about a missing barrier.
+# XLA's autotuner stalls under it.
 racecheck: $(DEV_VENV)/.has-dev
+	XLA_FLAGS=--xla_gpu_autotune_level=0 \
 	compute-sanitizer --tool racecheck --racecheck-report all --error-exitcode 1 \
 		$(DEV_VENV)/bin/python -m pytest -m "gpu and races" --require-gpu $(ARGS)
 

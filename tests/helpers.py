@@ -13,6 +13,10 @@ from pallas_kernels import team
 much_memory = pytest.mark.xdist_group("much_memory")
 
 
+def mesh_of(axis_type):
+    return jax.make_mesh((4,), ("batch",), (axis_type,), devices=jax.devices("cpu"))
+
+
 def launches(lowered):
     """The kernels in a lowered program: (launched on the GPU, interpreted)."""
     text = lowered.as_text(debug_info=True)

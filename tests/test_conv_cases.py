@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxgpuops as jgo
 from tests.conv_oracle import Layer
-from tests.helpers import assert_same, run, whole_numbers
+from tests.helpers import assert_same, mesh_of, run, whole_numbers
 
 
 def line(values):
@@ -87,7 +87,7 @@ def test_groups_keep_a_sharded_batch_sharded(inputs, how, unchecked_interpreter)
     layer = Layer(8, 2, inputs, 3, (6, 5), (3, 3), (1, 1), (1, 1), ((1, 1),) * 2, (1, 1))
     rng = np.random.default_rng(0)
     x, w, y = (whole_numbers(rng, s) for s in (layer.x_shape, layer.w_shape, layer.y_shape))
-    mesh = jax.make_mesh((4,), ("batch",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    mesh = mesh_of(AxisType.Auto)
     f, spec = (
         functools.partial(jgo.conv, padding="SAME", implementation=how),
         PartitionSpec("batch"),

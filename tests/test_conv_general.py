@@ -11,7 +11,7 @@ from jax.sharding import AxisType, PartitionSpec
 
 import jaxgpuops as jgo
 from tests.conv_oracle import random_layer
-from tests.helpers import assert_same, run, whole_numbers
+from tests.helpers import assert_same, mesh_of, run, whole_numbers
 
 
 def with_gradients(f, lhs, rhs, cotangent, **options):
@@ -142,13 +142,11 @@ def test_export_with_a_symbolic_size(shape):
 def test_out_sharding():
     rng = np.random.default_rng(0)
     x, w = whole_numbers(rng, (4, 2, 9)), whole_numbers(rng, (8, 2, 3))
-    expected, spec = lax.conv_general_dilated(x, w, (1,), "SAME"), PartitionSpec(None, "a")
-    with jax.set_mesh(
-        jax.make_mesh((4,), ("a",), (AxisType.Explicit,), devices=jax.devices("cpu"))
-    ):
-        x = jax.device_put(x, PartitionSpec("a"))
+    expected, spec = lax.conv_general_dilated(x, w, (1,), "SAME"), PartitionSpec(None, "batch")
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        x = jax.device_put(x, PartitionSpec("batch"))
         result = jgo.conv_general_dilated(x, w, (1,), "SAME", out_sharding=spec)
-    assert result.sharding.spec[:2] == (None, "a")
+    assert result.sharding.spec[:2] == (None, "batch")
     assert_same(result, expected)
 
 
@@ -156,9 +154,8 @@ def test_batch_groups_keep_an_explicitly_sharded_batch_sharded():
     rng = np.random.default_rng(0)
     x, w = whole_numbers(rng, (8, 2, 9)), whole_numbers(rng, (4, 2, 3))
     expected = lax.conv_general_dilated(x, w, (1,), "SAME", batch_group_count=2)
-    mesh = jax.make_mesh((4,), ("a",), (AxisType.Explicit,), devices=jax.devices("cpu"))
-    with jax.set_mesh(mesh):
-        x = jax.device_put(x, PartitionSpec("a"))
+    with jax.set_mesh(mesh_of(AxisType.Explicit)):
+        x = jax.device_put(x, PartitionSpec("batch"))
         result = jgo.conv_general_dilated(x, w, (1,), "SAME", batch_group_count=2)
-    assert result.sharding.spec[0] == "a"
+    assert result.sharding.spec[0] == "batch"
     assert_same(result, expected)

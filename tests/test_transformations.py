@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxgpuops as jgo
-from tests.helpers import launches, random
+from tests.helpers import launches, mesh_of, random
 from tests.matrices import positive_definite
 
 TAPS = np.float32([1, -2, 3])
@@ -88,10 +88,6 @@ def test_export_of_the_interpreter(operation, unchecked_interpreter):
     f = jax.jit(functools.partial(operation, implementation="interpret"))
     exported = jax.export.export(f, platforms=("cpu", "cuda"))(X[:5])
     assert_close(exported.call(X[:5]), operation(X[:5]))
-
-
-def mesh_of(axis_type):
-    return jax.make_mesh((4,), ("batch",), (axis_type,), devices=jax.devices("cpu"))
 
 
 @pytest.mark.parametrize("how", ["auto", "interpret"])

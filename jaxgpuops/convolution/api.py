@@ -118,11 +118,11 @@ def conv_transpose(
         )
     groups = arguments.as_count("groups", groups)
     _check_outputs_divide(w, groups, f"groups={groups}")
-    geometry = _geometry(stride, padding, dilation, rank)
-    sizes = default = _default_sizes(outputs, taps, *geometry)
+    strides, pads, dilations = _geometry(stride, padding, dilation, rank)
+    sizes = default = _default_sizes(outputs, taps, strides, pads, dilations)
     if output_shape is not None:
         sizes = arguments.for_each_axis("output_shape", output_shape, rank, range(2**62))
-    axes = arguments.spatial_axes(sizes, taps, *geometry)
+    axes = arguments.spatial_axes(sizes, taps, strides, pads, dilations)
     if (mapped := [axis.outputs for axis in axes]) != outputs:
         if output_shape is None:
             raise ValueError(
@@ -132,7 +132,7 @@ def conv_transpose(
         raise ValueError(
             f"output_shape={output_shape!r} has a convolution of spatial sizes {tuple(mapped)}, "
             f"and y's are {tuple(outputs)}; use {default}, or "
-            f"{'less' if geometry[1] == 'SAME' else 'more'} by under a stride."
+            f"{'less' if pads == 'SAME' else 'more'} by under a stride."
         )
     layer = Layer(axes, groups, inputs, filters // groups, arguments.as_precision(precision))
     operands = {"y": y, "w": w, **_bias(bias, groups * inputs)}

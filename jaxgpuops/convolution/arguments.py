@@ -57,8 +57,8 @@ def as_padding(value: Any, rank: int, names: Sequence[str]) -> Padding:
     """One of `names`, or a (low, high) pair for each axis."""
     forms = (
         f"{', '.join(map(repr, names))}, an integer, or a list with an integer or a (low, high) "
+        f"pair for each spatial axis, such as {[(1, 2)] * rank}"
     )
-    forms += f"pair for each spatial axis, such as {[(1, 2)] * rank}"
     if isinstance(value, str):
         if value.upper() not in names:
             raise ValueError(f"padding={value!r} is not supported; use {forms}.")

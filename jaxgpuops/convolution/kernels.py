@@ -41,9 +41,8 @@ class Pass:
         """cuDNN has fast kernels for these groups alone, and takes 2 to 20 times ours on others."""
         layer, dtype = self.layer, self.arrays[self.role].dtype
         strided = any(axis.stride > 1 for axis in layer.axes)
-        if layer.inputs != layer.outputs or layer.inputs not in (
-            (16, 32) if strided else (8, 16, 32)
-        ):
+        widths = (16, 32) if strided else (8, 16, 32)
+        if layer.inputs != layer.outputs or layer.inputs not in widths:
             return False
         halves = all(array.dtype == dtype and dtype.itemsize == 2 for array in self.arrays.values())
         if self.role == "w":

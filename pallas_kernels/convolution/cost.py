@@ -139,7 +139,8 @@ def _cycles(
         )
 
     teams, computing = team.ceil_div(policy.league_size, device.cores), 0.0
-    for count in registers(tiling), round(registers(tiling) * REGISTER_DOUBT):
+    estimate = registers(tiling)
+    for count in estimate, round(estimate * REGISTER_DOUBT):
         resident = max(policy.resident_teams(device, count), 1)
         waves, left = divmod(teams, resident)
         computing += (waves * wave(resident) + (wave(left) if left else 0)) / 2

@@ -21,6 +21,11 @@ def default_device() -> Any:
     return backend.get_default_device()
 
 
+def tensor_map(context: Any, ref: Any, transform: Any, box: tuple[int, ...], swizzle: int) -> Any:
+    """A pointer to the copy engine's description of `transform.apply(ref)`, made at each launch."""
+    return context._get_tma_desc(ref, (transform,), None, box, swizzle, None)
+
+
 def call_kernel(
     kernel: Callable[..., None],
     inputs: Sequence[jax.Array],

@@ -41,7 +41,7 @@ class Operation:
     batch_axes: Callable[..., Sequence[int]]
     # (*operands) -> results, in plain lax.
     reference: Callable[..., Sequence[jax.Array]]
-    # (device, *operands) -> a Plan.
+    # (target, *operands) -> a Plan.
     plan: Callable[..., Plan]
     # (plan, target, *operands) -> results.
     kernel: Callable[..., Sequence[jax.Array]]
@@ -98,7 +98,7 @@ class Operation:
             return choice
         if implementation == "auto" and (why := self.slower(choice.device, *operands, **params)):
             return why
-        return self.plan(choice.device, *operands, **params), choice
+        return self.plan(choice, *operands, **params), choice
 
     def _choose(
         self,

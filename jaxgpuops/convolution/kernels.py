@@ -1,6 +1,7 @@
-"""Phrases a layer's pass for the kernels, which take the weights with their outputs innermost."""
+"""Phrases a layer's pass for the kernels: on tensor cores if it suits them, or else on lanes."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,10 @@ from pallas_kernels.convolution import direct, rolling
 from pallas_kernels.convolution.plan import Plan, plan
 from pallas_kernels.convolution.problem import describe
 from pallas_kernels.convolution.tiling import RollingTiling
+from pallas_kernels.dense import forward, weight_gradient
+from pallas_kernels.dense import plan as dense
+from pallas_kernels.dense.problem import Problem
+from pallas_kernels.dense.tiling import GradientTiling
 
 WIDEST_GROUP = 32 * 32  # Weights at a tap. cuDNN takes 3 times as long at 24 x 24, and ties at 48.
 
@@ -26,13 +31,15 @@ class Pass:
     arrays: Mapping[str, Any]  # "x", "w" and "y". The result is only a shape and a type.
     bias: Any = None
 
-    def slower(self) -> str | None:
+    def slower(self, device: team.Device) -> str | None:
         """Why "auto" should leave this pass to lax, if it should."""
         layer, width = self.layer, self.layer.inputs * self.layer.outputs
         if not jnp.issubdtype(self.arrays[self.role].dtype, np.inexact) or width == 1:
             return None
         if layer.groups == 1:
-            return "lax is faster on a dense layer"
+            if plan := self._dense_plan(team.Target(device)):
+                return None
+            return "lax is faster on a dense layer that our tensor-core kernels can't take"
         if width > WIDEST_GROUP or self._has_tensor_core_groups():
             return "lax is faster on groups of this width"
         return None
@@ -49,7 +56,47 @@ class Pass:
             return halves and all(axis.dilation == 1 for axis in layer.axes)
         return halves or (dtype == np.float32 and lax.Precision.HIGHEST not in layer.precision)
 
-    def plan(self, device: team.Device) -> Plan:
+    def dense_problem(self) -> Problem | None:
+        """If this is one product of matrices, in a precision that tensor cores may use."""
+        layer, role = self.layer, self.role
+        first, second = (array.dtype for name, array in self.arrays.items() if name != role)
+        batch = layer.batch_shape("x", self.arrays["x"])
+        shared = [layer.batch_shape("w", self.arrays["w"])]
+        shared += [] if self.bias is None else [self.bias.shape[:-1]]
+        if (
+            layer.groups > 1
+            or first != second
+            or (first == np.float32 and lax.Precision.HIGHEST in layer.precision)
+            or batch != layer.batch_shape("y", self.arrays["y"])
+            or any(math.prod(shape) > 1 for shape in shared)
+        ):
+            return None
+        if role == "x":
+            layer = layer.reversed()
+        sizes = math.prod(batch), layer.axes, layer.inputs, layer.outputs
+        return Problem(role, *sizes, np.dtype(first), np.dtype(self.arrays[role].dtype))
+
+    def _dense_plan(self, target: team.Target) -> dense.Plan | None:
+        problem = self.dense_problem() if target.has_tensor_cores else None
+        return problem and dense.plan(problem, target.device)
+
+    def plan(self, target: team.Target) -> Plan | dense.Plan:
+        return self._dense_plan(target) or self._lane_plan(target.device)
+
+    def run(self, plan: Plan | dense.Plan, target: team.Target) -> jax.Array:
+        if isinstance(plan, dense.Plan):
+            return self._run_dense(plan, target).reshape(self.arrays[self.role].shape)
+        return self._run_lanes(plan, target)
+
+    def _run_dense(self, plan: dense.Plan, target: team.Target) -> jax.Array:
+        (x, w, y), tiling = (self.arrays[name] for name in "xwy"), plan.tiling
+        if isinstance(tiling, GradientTiling):
+            return weight_gradient.weight_gradient(tiling, target, x, y)
+        if self.role == "x" and not tiling.problem.reverses_weights:
+            w = self.layer.reversed_weights(w)
+        return forward.convolve(tiling, target, y if self.role == "x" else x, w, self.bias)
+
+    def _lane_plan(self, device: team.Device) -> Plan:
         layer, x, w, y = self.layer, *(self.arrays[name] for name in "xwy")
         batch = layer.batch_shape("w", w)
         if self.role == "x":
@@ -59,7 +106,8 @@ class Pass:
         problem = describe(x, filter, y, self.bias, layer.axes, layer.groups)
         return plan(problem, self.role == "w", device)
 
-    def run(self, plan: Plan, target: team.Target) -> jax.Array:
+    def _run_lanes(self, plan: Plan, target: team.Target) -> jax.Array:
+        """These kernels take the weights with their outputs innermost."""
         x, w, y = (self.arrays[name] for name in "xwy")
         batch, tiling = self.layer.batch_shape("w", w), plan.tiling
         if self.role == "w":

@@ -145,11 +145,11 @@ def _operation(name: str, role: str) -> Operation:
         result_types=functools.partial(_result_types, role),
         batch_axes=functools.partial(_batch_axes, role),
         reference=functools.partial(_reference, role),
-        plan=lambda device, *operands, **params: _pass(role, operands, params).plan(device),
+        plan=lambda target, *operands, **params: _pass(role, operands, params).plan(target),
         kernel=lambda plan, target, *operands, **params: [
             _pass(role, operands, params).run(plan, target)
         ],
-        slower=lambda _, *operands, **params: _pass(role, operands, params).slower(),
+        slower=lambda device, *operands, **params: _pass(role, operands, params).slower(device),
         jvp=functools.partial(_jvp, role),
         transpose=functools.partial(_transpose, role),
         broadcasts=True,

@@ -176,7 +176,7 @@ _frechet = Operation(
     result_types=lambda a, *_, **__: [jax.ShapeDtypeStruct(a.shape, a.dtype)],
     batch_axes=lambda a, *_, **__: range(a.ndim - 2),
     reference=_reference,
-    plan=lambda device, a, *_, **__: plan.ProductPlan(
+    plan=lambda target, a, *_, **__: plan.ProductPlan(
         math.prod(a.shape[:-2]), a.shape[-1], np.dtype(a.dtype)
     ),
     kernel=_kernel,

@@ -64,7 +64,9 @@ eigendecomposition = Operation(
     result_types=_result_types,
     batch_axes=lambda a, *_, **__: range(a.ndim - 2),
     reference=reference.eigh,
-    plan=lambda device, *operands, **params: plan.choose(device, *_problem(*operands, **params)),
+    plan=lambda target, *operands, **params: plan.choose(
+        target.device, *_problem(*operands, **params)
+    ),
     kernel=_kernel,
     jvp=_jvp,
     unsupported=lambda a, *_, **__: plan.unsupported(a.shape[-1]),

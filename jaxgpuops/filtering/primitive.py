@@ -63,9 +63,9 @@ def _reference(
 
 
 def _plan(
-    device: team.Device, x: Any, kernel: Any, *, windows: Windows, fill: str, dtype: np.dtype
+    target: team.Target, x: Any, kernel: Any, *, windows: Windows, fill: str, dtype: np.dtype
 ) -> Plan:
-    return plan(describe(x, kernel, _for_every_axis(windows, x), dtype), device)
+    return plan(describe(x, kernel, _for_every_axis(windows, x), dtype), target.device)
 
 
 def _kernel(

@@ -11,6 +11,7 @@ from pallas_kernels.team.device import (
     named_device,
     present_device,
 )
+from pallas_kernels.team.hopper import HopperMember
 from pallas_kernels.team.indexing import (
     ACCESS_BYTES,
     access_width,
@@ -26,6 +27,7 @@ from pallas_kernels.team.indexing import (
 from pallas_kernels.team.launch import Target, kernel_settings, launch
 from pallas_kernels.team.member import Buffer, Member
 from pallas_kernels.team.policy import WARPGROUP_SIZE, Scratch, TeamPolicy
+from pallas_kernels.team.tiles import LONGEST_BOX, ROW_BYTES, Matrix, View
 from pallas_kernels.team.values import (
     Complex,
     Value,
@@ -47,16 +49,21 @@ __all__ = [
     "ACCESS_BYTES",
     "ASSUMED_DEVICE",
     "KIB",
+    "LONGEST_BOX",
+    "ROW_BYTES",
     "WARPGROUP_SIZE",
     "WARP_SIZE",
     "Buffer",
     "Complex",
     "Device",
+    "HopperMember",
+    "Matrix",
     "Member",
     "Scratch",
     "Target",
     "TeamPolicy",
     "Value",
+    "View",
     "abs_squared",
     "access_width",
     "ceil_div",

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from pallas_kernels.team import interpreter, mosaic
+from pallas_kernels.team import hopper, interpreter, mosaic
 from pallas_kernels.team.device import Device
 from pallas_kernels.team.policy import TeamPolicy
 
@@ -21,6 +21,11 @@ class Target:
 
     device: Device
     interpret: bool = False
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        """Hopper's, whose instructions no other GPU has, and which the interpreter lacks too."""
+        return self.device.capability == (9, 0) and not self.interpret
 
 
 @contextlib.contextmanager
@@ -47,14 +52,18 @@ def launch(
     inputs: Mapping[str, jax.Array],
     updated: Mapping[str, jax.Array] = _NONE,
     outputs: Mapping[str, jax.ShapeDtypeStruct] = _NONE,
+    tensor_cores: bool = False,
 ) -> list[jax.Array]:
     """Calls body(member, **buffers) in every thread. Trace and lower it under `kernel_settings`.
 
     Returns the `updated` arrays, which change in place where XLA can spare the original, and then
-    the `outputs`. No array may be empty.
+    the `outputs`. No array may be empty. With `tensor_cores`, which the target must have, the
+    member is a `HopperMember`.
     """
     policy.check(target.device)
-    run = interpreter.run if target.interpret else mosaic.run
+    run: Callable[..., list[jax.Array]] = interpreter.run if target.interpret else mosaic.run
+    if tensor_cores:
+        run = hopper.run
     results = run(
         body,
         policy,

@@ -58,14 +58,18 @@ def _from_registers(registers: Registers, like: Any) -> mgpu.FragmentedArray:
     )
 
 
-def _in_each_thread(
+def in_each_thread(
     emit: Callable[..., Sequence[Registers] | None],
     *values: Any,
     results: Sequence[ResultType] = (),
     reads: Sequence[Buffer] = (),
     writes: Sequence[Buffer] = (),
+    locate: Callable[[Any, ir.Value], Any] = lambda context, ref: ptx.base_address(ref),
 ) -> list[Value]:
-    """Inlines emit(*addresses, *values), where each array in `values` becomes its registers."""
+    """Inlines emit(*addresses, *values), where each array in `values` becomes its registers.
+
+    `locate` makes each buffer's address, from Mosaic's launch context and its ref.
+    """
     leaves, structure = jax.tree.flatten(values)
     arrays = [jnp.asarray(leaf) for leaf in leaves]
     arrays = [plgpu.layout_cast(a, _layout(a.shape)) if a.shape else a for a in arrays]
@@ -80,8 +84,8 @@ def _in_each_thread(
     @plgpu.inline_mgpu(
         arg_types=(*ref_types, *(_layout(a.shape) for a in arrays)), return_type=result_types
     )
-    def inlined(_: Any, *args: Any) -> list[mgpu.FragmentedArray]:
-        addresses = map(ptx.base_address, args[: len(refs)])
+    def inlined(context: Any, *args: Any) -> list[mgpu.FragmentedArray]:
+        addresses = [locate(context, ref) for ref in args[: len(refs)]]
         registers = jax.tree.unflatten(structure, map(_to_registers, args[len(refs) :]))
         return list(map(_from_registers, emit(*addresses, *registers) or (), result_types))
 
@@ -132,7 +136,7 @@ def _load(
         return [loaded[part::parts] for part in range(parts)]
 
     results = [(places.size, part_type(result_type))] * parts
-    loaded = _in_each_thread(emit, places.operands, mask, results=results, reads=[buffer])
+    loaded = in_each_thread(emit, places.operands, mask, results=results, reads=[buffer])
     return Complex(*loaded) if parts == 2 else loaded[0]
 
 
@@ -152,7 +156,7 @@ def _store(
             values = [_element(part, j) for j in range(i, i + width) for part in parts]
             instruction(address, values, part_type(buffer.dtype), _element(mask, i))
 
-    _in_each_thread(emit, places.operands, jax.tree.leaves(value), mask, writes=[buffer])
+    in_each_thread(emit, places.operands, jax.tree.leaves(value), mask, writes=[buffer])
 
 
 class MosaicMember(Member):
@@ -201,27 +205,27 @@ class MosaicMember(Member):
                 ptx.start_copy(address, to[i], itemsize, _element(mask, i), _element(present, i))
 
         operands = sources.operands, targets.operands
-        _in_each_thread(emit, operands, mask, present, reads=source[:1], writes=target[:1])
+        in_each_thread(emit, operands, mask, present, reads=source[:1], writes=target[:1])
 
     def finish_copies(self) -> None:
-        _in_each_thread(ptx.finish_copies)
+        in_each_thread(ptx.finish_copies)
 
     def barrier(self) -> None:
-        _in_each_thread(ptx.barrier)
+        in_each_thread(ptx.barrier)
 
     def warp_barrier(self) -> None:
-        _in_each_thread(ptx.warp_barrier)
+        in_each_thread(ptx.warp_barrier)
 
     def team_any(self, flag: Value) -> Value:
         results = [(None, np.dtype(np.bool_))]
-        return _in_each_thread(lambda x: [[ptx.team_any(*x)]], flag, results=results)[0]
+        return in_each_thread(lambda x: [[ptx.team_any(*x)]], flag, results=results)[0]
 
     def shuffle_xor(self, x: Value, distance: int) -> Value:
         results = [(None, x.dtype)]
-        return _in_each_thread(lambda x: [[ptx.shuffle_xor(x[0], distance)]], x, results=results)[0]
+        return in_each_thread(lambda x: [[ptx.shuffle_xor(x[0], distance)]], x, results=results)[0]
 
     def schedule_fence(self, value: Value) -> None:
-        _in_each_thread(
+        in_each_thread(
             lambda *parts: ptx.schedule_fence([r for part in parts for r in part]),
             *jax.tree.leaves(value),
         )
@@ -229,7 +233,7 @@ class MosaicMember(Member):
     def stack(self, scalars: Sequence[Value]) -> Value:
         def stack_part(*part: Value) -> Value:
             results = [(len(part), part[0].dtype)]
-            return _in_each_thread(lambda *xs: [[x for (x,) in xs]], *part, results=results)[0]
+            return in_each_thread(lambda *xs: [[x for (x,) in xs]], *part, results=results)[0]
 
         return jax.tree.map(stack_part, *scalars)
 
@@ -237,7 +241,7 @@ class MosaicMember(Member):
         if isinstance(vector, Complex):
             return list(map(Complex, self.unstack(vector.real), self.unstack(vector.imag)))
         results = [(None, vector.dtype)] * len(vector)
-        return _in_each_thread(lambda xs: [[x] for x in xs], vector, results=results)
+        return in_each_thread(lambda xs: [[x] for x in xs], vector, results=results)
 
     def slice(self, vector: Value, start: int, size: int) -> Value:
         return self.take(vector, range(start, start + size))
@@ -245,14 +249,14 @@ class MosaicMember(Member):
     def take(self, vector: Value, places: Sequence[int]) -> Value:
         def take_part(part: Value) -> Value:
             results = [(len(places), part.dtype)]
-            return _in_each_thread(lambda xs: [[xs[i] for i in places]], part, results=results)[0]
+            return in_each_thread(lambda xs: [[xs[i] for i in places]], part, results=results)[0]
 
         return jax.tree.map(take_part, vector)
 
     def concatenate(self, first: Value, second: Value) -> Value:
         def join(a: Value, b: Value) -> Value:
             results = [(len(a) + len(b), a.dtype)]
-            return _in_each_thread(lambda a, b: [a + b], a, b, results=results)[0]
+            return in_each_thread(lambda a, b: [a + b], a, b, results=results)[0]
 
         return jax.tree.map(join, first, second)
 
@@ -261,7 +265,7 @@ class MosaicMember(Member):
             element = utils.dtype_to_ir_type(dtype)
             return [[utils.c(int(number), element) for number in numbers]]
 
-        return _in_each_thread(emit, results=[(len(numbers), dtype)])[0]
+        return in_each_thread(emit, results=[(len(numbers), dtype)])[0]
 
     def _add_real_products(self, sums: Value, a: Value, b: Value, terms: np.ndarray) -> Value:
         def emit(sums: Registers, a: Registers, b: Registers) -> list[Registers]:
@@ -269,11 +273,11 @@ class MosaicMember(Member):
                 sums[i] = ptx.multiply_add(a[j], b[k], sums[i])
             return [sums]
 
-        return _in_each_thread(emit, sums, a, b, results=[(len(sums), sums.dtype)])[0]
+        return in_each_thread(emit, sums, a, b, results=[(len(sums), sums.dtype)])[0]
 
     def rsqrt(self, x: Value) -> Value:
         results = [(len(x) if x.shape else None, x.dtype)]
-        (y,) = _in_each_thread(lambda xs: [list(map(ptx.rough_rsqrt, xs))], x, results=results)
+        (y,) = in_each_thread(lambda xs: [list(map(ptx.rough_rsqrt, xs))], x, results=results)
         if x.dtype == np.float32:
             return y
         error = 1 - x * y * y
@@ -281,7 +285,7 @@ class MosaicMember(Member):
 
     def reciprocal(self, x: Value) -> Value:
         results = [(None, x.dtype)]
-        (y,) = _in_each_thread(lambda x: [[ptx.rough_reciprocal(*x)]], x, results=results)
+        (y,) = in_each_thread(lambda x: [[ptx.rough_reciprocal(*x)]], x, results=results)
         if x.dtype == np.float32:
             return y
         error = 1 - x * y
@@ -289,7 +293,7 @@ class MosaicMember(Member):
 
     def opaque(self, count: int) -> Value:
         results = [(None, np.dtype(np.int32))]
-        return count + _in_each_thread(lambda: [[ptx.opaque_zero()]], results=results)[0]
+        return count + in_each_thread(lambda: [[ptx.opaque_zero()]], results=results)[0]
 
     def while_loop(
         self, condition: Callable[[State], Value], body: Callable[[State], State], state: State
@@ -307,6 +311,7 @@ def run(
     updated: Mapping[str, jax.Array],
     outputs: Mapping[str, jax.ShapeDtypeStruct],
     name: str,
+    member_type: type[MosaicMember] = MosaicMember,
 ) -> list[jax.Array]:
     """See `launch`; here every array is flat."""
     shared, workspaces = policy.scratch_at(0), policy.scratch_at(1)
@@ -318,14 +323,14 @@ def run(
             for (key, spec), ref in zip(specs.items(), refs, strict=True)
         }
         scratch = {key: buffers.pop(key) for key in policy.scratch}
-        (thread,) = _in_each_thread(
+        (thread,) = in_each_thread(
             lambda: [[mgpu.thread_idx()]], results=[(None, np.dtype(np.int32))]
         )
         block = lax.axis_index("team")
         for key, workspace in workspaces.items():
             start = block.astype(np.int64) * workspace.allocated_size
             scratch[key] = dataclasses.replace(scratch[key], start=start)
-        member = MosaicMember(block, policy.league_size, thread, policy.team_size, scratch)
+        member = member_type(block, policy.league_size, thread, policy.team_size, scratch)
 
         def take_turn(rank: Value, _: None) -> None:
             body(dataclasses.replace(member, league_rank=rank), **buffers)

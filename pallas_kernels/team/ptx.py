@@ -12,23 +12,32 @@ HALF_TYPES = {np.dtype(np.float16): "f16", np.dtype(jnp.bfloat16): "bf16"}
 _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "f32": "f", "f64": "d"}
 
 
-def _integer(bits: int) -> ir.IntegerType:
+def integer(bits: int) -> ir.IntegerType:
     return ir.IntegerType.get_signless(bits)
 
 
-def _emit(
-    text: str, operands: Sequence[ir.Value], results: Sequence[ir.Type] = (), pure: bool = False
+def inline(
+    text: str,
+    operands: Sequence[ir.Value],
+    results: Sequence[ir.Type] = (),
+    pure: bool = False,
+    updated: Sequence[ir.Value] = (),
 ) -> list[ir.Value]:
-    """Inline PTX, in which $0, $1, ... name the results and then the operands."""
+    """Inline PTX, in which $0, $1, ... name the results and then the operands.
+
+    In place of `results`, it may change the registers of `updated`, and return those.
+    """
+    results = [value.type for value in updated] or results
     constraints = [f"={_CONSTRAINTS[str(result)]}" for result in results]
     constraints += [_CONSTRAINTS[str(operand.type)] for operand in operands]
+    constraints += map(str, range(len(updated)))
     result_type: ir.Type
     if len(results) > 1:
         result_type = llvm.StructType.get_literal(list(results))
     else:
         result_type = results[0] if results else ir.Type.parse("!llvm.void")
     out = llvm.inline_asm(
-        result_type, operands, text, ",".join(constraints), has_side_effects=not pure
+        result_type, [*operands, *updated], text, ",".join(constraints), has_side_effects=not pure
     )
     if len(results) > 1:
         return [llvm.extractvalue(result, out, [i]) for i, result in enumerate(results)]
@@ -36,17 +45,17 @@ def _emit(
 
 
 def _space(address: ir.Value) -> str:
-    return "shared" if address.type == _integer(32) else "global"
+    return "shared" if address.type == integer(32) else "global"
 
 
 def base_address(ref: ir.Value) -> ir.Value:
     """A 32-bit address in shared memory, or a 64-bit one in global memory."""
     space = utils.get_memref_llvm_address_space(ref.type)
-    address = arith.index_cast(_integer(64), memref.extract_aligned_pointer_as_index(ref))
+    address = arith.index_cast(integer(64), memref.extract_aligned_pointer_as_index(ref))
     pointer = llvm.inttoptr(llvm.PointerType.get(space), address)
     if utils.is_smem_ref(ref):
-        return llvm.ptrtoint(_integer(32), pointer)
-    return llvm.ptrtoint(_integer(64), llvm.addrspacecast(llvm.PointerType.get(1), pointer))
+        return llvm.ptrtoint(integer(32), pointer)
+    return llvm.ptrtoint(integer(64), llvm.addrspacecast(llvm.PointerType.get(1), pointer))
 
 
 def advance(address: ir.Value, elements: ir.Value | int, itemsize: int) -> ir.Value:
@@ -64,10 +73,10 @@ def _access(address: ir.Value, count: int, dtype: np.dtype) -> tuple[str, ir.Int
     bits = max(8 * dtype.itemsize, min(total, 32))
     words = total // bits
     vector = f".v{words}" if words > 1 else ""
-    return f"{_space(address)}{vector}.b{bits}", _integer(max(bits, 16)), words
+    return f"{_space(address)}{vector}.b{bits}", integer(max(bits, 16)), words
 
 
-def _registers(first: int, count: int) -> str:
+def register_list(first: int, count: int) -> str:
     names = ", ".join(f"${first + i}" for i in range(count))
     return f"{{{names}}}" if count > 1 else names
 
@@ -75,7 +84,7 @@ def _registers(first: int, count: int) -> str:
 def _unpack(word: ir.Value, place: int, dtype: np.dtype) -> ir.Value:
     bits = 8 * dtype.itemsize
     if bits < word.type.width:
-        word = arith.trunci(_integer(bits), arith.shrui(word, utils.c(place * bits, word.type)))
+        word = arith.trunci(integer(bits), arith.shrui(word, utils.c(place * bits, word.type)))
     if dtype == np.bool_:
         return arith.cmpi(arith.CmpIPredicate.ne, word, utils.c(0, word.type))
     return arith.bitcast(utils.dtype_to_ir_type(dtype), word)
@@ -85,7 +94,7 @@ def _pack(values: Sequence[ir.Value], word_type: ir.Type, dtype: np.dtype) -> ir
     bits, word = 8 * dtype.itemsize, utils.c(0, word_type)
     for place, value in enumerate(values):
         if dtype != np.bool_:
-            value = arith.bitcast(_integer(bits), value)
+            value = arith.bitcast(integer(bits), value)
         if value.type != word_type:
             value = arith.shli(arith.extui(word_type, value), utils.c(place * bits, word_type))
         word = arith.ori(word, value)
@@ -95,20 +104,20 @@ def _pack(values: Sequence[ir.Value], word_type: ir.Type, dtype: np.dtype) -> ir
 def _load_words(
     address: ir.Value, suffix: str, word_type: ir.IntegerType, words: int, mask: ir.Value | None
 ) -> list[ir.Value]:
-    text, operands = f"ld.{suffix} {_registers(0, words)}, [${words}];", [address]
+    text, operands = f"ld.{suffix} {register_list(0, words)}, [${words}];", [address]
     if mask is not None:
         zeros = " ".join(f"mov.b{word_type.width} ${i}, 0;" for i in range(words))
         text, operands = f"{zeros} @${words + 1} {text}", [address, mask]
-    return _emit(text, operands, [word_type] * words)
+    return inline(text, operands, [word_type] * words)
 
 
 def _store_words(
     address: ir.Value, suffix: str, words: Sequence[ir.Value], mask: ir.Value | None
 ) -> None:
-    text, operands = f"st.{suffix} [$0], {_registers(1, len(words))};", [address, *words]
+    text, operands = f"st.{suffix} [$0], {register_list(1, len(words))};", [address, *words]
     if mask is not None:
         text, operands = f"@${len(words) + 1} {text}", [*operands, mask]
-    _emit(text, operands)
+    inline(text, operands)
 
 
 def load(address: ir.Value, count: int, dtype: np.dtype, mask: ir.Value | None) -> list[ir.Value]:
@@ -131,37 +140,42 @@ def load_halves(
 ) -> list[ir.Value]:
     """`load` of 16-bit floats as float32, at one instruction for each."""
     suffix, _, words = _access(address, count, dtype)
-    word_type, single = _integer(32), ir.F32Type.get()
+    word_type, single = integer(32), ir.F32Type.get()
 
     def widen(word: ir.Value, place: int) -> ir.Value:
         if dtype == np.float16:
             return arith.extf(single, _unpack(word, place, dtype))
         text = "and.b32 $0, $1, 0xffff0000;" if place else "shl.b32 $0, $1, 16;"
-        return _emit(text, [word], [single], pure=True)[0]
+        return inline(text, [word], [single], pure=True)[0]
 
     loaded = _load_words(address, suffix, word_type, words, mask)
     return [widen(word, place) for word in loaded for place in range(count // words)]
 
 
+def round_pairs(values: Sequence[ir.Value], dtype: np.dtype) -> list[ir.Value]:
+    """float32 values as 16-bit floats, two to a word. Rounding a pair is faster than one."""
+    text = f"cvt.rn.{HALF_TYPES[dtype]}x2.f32 $0, $2, $1;"
+    pairs = zip(values[::2], values[1::2] or values, strict=True)
+    return [inline(text, pair, [integer(32)], pure=True)[0] for pair in pairs]
+
+
 def store_halves(
     address: ir.Value, values: Sequence[ir.Value], dtype: np.dtype, mask: ir.Value | None
 ) -> None:
-    """`store` of float32 values as 16-bit floats. Rounding a pair is faster than rounding one."""
-    text = f"cvt.rn.{HALF_TYPES[dtype]}x2.f32 $0, $2, $1;"
-    pairs = zip(values[::2], values[1::2] or values, strict=True)
-    packed = [_emit(text, pair, [_integer(32)], pure=True)[0] for pair in pairs]
-    _store_words(address, _access(address, len(values), dtype)[0], packed, mask)
+    """`store` of float32 values as 16-bit floats."""
+    suffix = _access(address, len(values), dtype)[0]
+    _store_words(address, suffix, round_pairs(values, dtype), mask)
 
 
 def start_copy(
     source: ir.Value, target: ir.Value, size: int, mask: ir.Value, present: ir.Value
 ) -> None:
     absent = arith.xori(present, utils.c(1, present.type))
-    _emit(f"@$2 cp.async.ca.shared.global [$0], [$1], {size}, $3;", [target, source, mask, absent])
+    inline(f"@$2 cp.async.ca.shared.global [$0], [$1], {size}, $3;", [target, source, mask, absent])
 
 
 def finish_copies() -> None:
-    _emit("cp.async.wait_all;", [])
+    inline("cp.async.wait_all;", [])
 
 
 def barrier() -> None:
@@ -170,12 +184,12 @@ def barrier() -> None:
 
 
 def warp_barrier() -> None:
-    _emit("bar.warp.sync -1;", [])
+    inline("bar.warp.sync -1;", [])
 
 
 def team_any(flag: ir.Value) -> ir.Value:
     # Without ".aligned", so it is safe even if LLVM duplicates it across branches.
-    return _emit("barrier.red.or.pred $0, 0, $1;", [flag], [flag.type])[0]
+    return inline("barrier.red.or.pred $0, 0, $1;", [flag], [flag.type])[0]
 
 
 def shuffle_xor(x: ir.Value, distance: int) -> ir.Value:
@@ -186,12 +200,12 @@ def shuffle_xor(x: ir.Value, distance: int) -> ir.Value:
     if x.type.width == 64:
         halves = f"{shuffle('a', 'a')} {shuffle('b', 'b')}"
         text = f"{{.reg .b32 a, b; mov.b64 {{a, b}}, $1; {halves} mov.b64 $0, {{a, b}};}}"
-    return _emit(text, [x], [x.type])[0]
+    return inline(text, [x], [x.type])[0]
 
 
 def schedule_fence(values: Sequence[ir.Value]) -> None:
     # A profiler event does nothing, but ptxas moves no instruction across one. LLVM sees a use.
-    _emit("pmevent 0;", values)
+    inline("pmevent 0;", values)
 
 
 def multiply_add(a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
@@ -202,14 +216,14 @@ def multiply_add(a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
 
 def rough_rsqrt(x: ir.Value) -> ir.Value:
     """To 20 bits or more. The full float64 instruction branches, so no work overlaps with it."""
-    return _emit(f"rsqrt.approx.ftz.{x.type} $0, $1;", [x], [x.type])[0]
+    return inline(f"rsqrt.approx.ftz.{x.type} $0, $1;", [x], [x.type])[0]
 
 
 def rough_reciprocal(x: ir.Value) -> ir.Value:
     """To 20 bits or more, with no branch either."""
-    return _emit(f"rcp.approx.ftz.{x.type} $0, $1;", [x], [x.type])[0]
+    return inline(f"rcp.approx.ftz.{x.type} $0, $1;", [x], [x.type])[0]
 
 
 def opaque_zero() -> ir.Value:
     """The grid has one axis, which no compiler knows."""
-    return _emit("mov.u32 $0, %ctaid.z;", [], [_integer(32)])[0]
+    return inline("mov.u32 $0, %ctaid.z;", [], [integer(32)])[0]

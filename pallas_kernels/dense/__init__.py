@@ -1,0 +1,1 @@
+"""Dense convolution layers as implicit matrix products, on Hopper's tensor cores."""

@@ -1,0 +1,82 @@
+"""Whether the tensor cores can take a layer, and its tiling. Pure Python: nothing is timed."""
+
+import dataclasses
+import functools
+import math
+
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels import team
+from pallas_kernels.dense import candidates, cost
+from pallas_kernels.dense.problem import Problem
+from pallas_kernels.dense.schedule import Schedule
+from pallas_kernels.dense.tiling import ForwardTiling, GradientTiling
+
+TYPES = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32)))
+FEWEST_WEIGHTS = 64  # At a tap. With fewer, under a sixteenth of the smallest product is of use.
+MOST_TAPS = 1024  # The planner lists them all.
+MOST_VIEWS = 28  # Each takes 128 bytes of a launch's 4 KiB of arguments.
+LARGEST_INDEX = 2**30
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    tiling: ForwardTiling | GradientTiling
+
+    kernel = "implicit_gemm"
+
+    @property
+    def reason(self) -> str:
+        problem = self.tiling.problem
+        reason = "a dense layer suits the tensor cores" + ", in TF32" * (
+            problem.dtype == np.float32
+        )
+        return reason + "; its few inputs are folded with the last axis's taps" * problem.folded
+
+    def __str__(self) -> str:
+        tiling = self.tiling
+        tile, box = ("x".join(map(str, (s[-1], *s[:-1]))) for s in (tiling.team_tile, tiling.box))
+        sums = f"{tiling.warpgroups} sums of 64x{tiling.columns}"
+        text = f"{tiling.policy}, tile {tile}, box {box}, {sums}"
+        splits = tiling.splits if isinstance(tiling, GradientTiling) else 1
+        return text + f", split {splits} ways" * (splits > 1)
+
+
+def takes(problem: Problem) -> bool:
+    axes = problem.layer_axes
+    if not (
+        {problem.dtype, problem.result_type} <= {*TYPES}
+        and problem.layer_inputs * problem.layer_outputs >= FEWEST_WEIGHTS
+        and 1 <= len(axes) <= 3
+        and not any(axis.repeats_data or (axis.spread > 1 and problem.role == "w") for axis in axes)
+        and problem.taps <= MOST_TAPS
+        and math.prod(axis.spread for axis in axes) <= MOST_VIEWS
+    ):
+        return False
+    schedule = Schedule(problem, (False,) * len(problem.axes))
+    views = [*schedule.data_views(()), *schedule.result_views(())]
+    extents = [
+        *(abs(offset) for load in schedule.loads for offset in load.offset),
+        *(size for view in views for size in view.shape),
+        math.prod(schedule.sizes) * team.ceil_div(problem.outputs, 64) // 64,
+        problem.outputs * problem.taps * problem.weights_row,
+    ]
+    return (
+        bool(schedule.loads)
+        and len(views) <= MOST_VIEWS
+        and all(min(view.shape) > 0 and max(view.strides) < 2**38 for view in views)
+        and max(extents) < LARGEST_INDEX
+    )
+
+
+def ranked(problem: Problem, device: team.Device) -> list[ForwardTiling] | list[GradientTiling]:
+    if problem.role == "w":
+        return sorted(candidates.gradient(problem, device), key=cost.gradient)
+    return sorted(candidates.forward(problem, device), key=cost.forward)
+
+
+@functools.lru_cache(maxsize=256)
+def plan(problem: Problem, device: team.Device) -> Plan | None:
+    tilings = ranked(problem, device) if takes(problem) else []
+    return Plan(tilings[0]) if tilings else None

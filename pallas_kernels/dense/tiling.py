@@ -1,0 +1,304 @@
+"""How each kernel divides a problem among teams, and what a team keeps in shared memory.
+
+A tile is a box of result positions. The box of data that it loads lands with one position in each
+row of shared memory, so a tap's shift is a number of rows.
+"""
+
+import dataclasses
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from pallas_kernels import team
+from pallas_kernels.dense.problem import SUM_ROWS, Problem, Shape
+from pallas_kernels.dense.schedule import Load, Schedule
+from pallas_kernels.team import KIB, ROW_BYTES
+
+RUN = 8  # The tensor cores take rows in runs of this many.
+MOST_STAGES = 8
+
+
+def _bytes(*shape: int) -> team.Scratch:
+    return team.Scratch(shape, np.int8)
+
+
+def _stage_bytes(rows: int) -> int:
+    return team.round_up(rows * ROW_BYTES, KIB)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    schedule: Schedule
+    tile: Shape
+    device: team.Device
+
+    @property
+    def problem(self) -> Problem:
+        return self.schedule.problem
+
+    @property
+    def team_tile(self) -> Shape:
+        return self.tile
+
+    @functools.cached_property
+    def tile_counts(self) -> Shape:
+        return tuple(map(team.ceil_div, self.schedule.sizes, self.team_tile))
+
+    @functools.cached_property
+    def box(self) -> Shape:
+        """Of data."""
+        return tuple(map(sum, zip(self.team_tile, self.schedule.halo, strict=True)))
+
+    @functools.cached_property
+    def pitches(self) -> Shape:
+        """The bytes from one position in the box to the next, along each axis."""
+        return tuple(rows * ROW_BYTES for rows in team.strides_of(self.box))
+
+    @property
+    def box_bytes(self) -> int:
+        return self.box[0] * self.pitches[0]
+
+    @functools.cached_property
+    def line(self) -> Shape:
+        """The largest part of the tile whose rows no halo interrupts."""
+        first = max((a for a, rows in enumerate(self.schedule.halo) if rows), default=0)
+        return (1,) * first + self.tile[first:]
+
+    def corner(self, tile: team.Value) -> list[team.Value]:
+        places = team.unravel(tile, (self.tile_counts[-1], *self.tile_counts[:-1]))
+        places = [*places[1:], places[0]]  # Tiles go through memory in order, so the batch is last.
+        return [place * size for place, size in zip(places, self.team_tile, strict=True)]
+
+
+@dataclasses.dataclass(frozen=True)
+class ForwardTiling(Tiling):
+    """Each of two warpgroups sums 64 channels of a tile.
+
+    They share the data and take different channels, or else share the weights and take tiles that
+    are neighbours along the first axis.
+    """
+
+    shares_data: bool
+
+    warpgroups = 2
+
+    @property
+    def channel_groups(self) -> int:
+        return self.warpgroups if self.shares_data else 1
+
+    @property
+    def team_tile(self) -> Shape:
+        return self.tile[0] * self.warpgroups // self.channel_groups, *self.tile[1:]
+
+    @property
+    def channel_tiles(self) -> int:
+        return team.ceil_div(self.problem.outputs, SUM_ROWS * self.channel_groups)
+
+    @property
+    def tiles(self) -> int:
+        return math.prod(self.tile_counts) * self.channel_tiles
+
+    @functools.cached_property
+    def columns(self) -> int:
+        """Of the sums: the rows from the tile's first position to its last, halos included."""
+        last = team.flat_index([size - 1 for size in self.tile], self.pitches) // ROW_BYTES
+        return team.round_up(last + 1, RUN)
+
+    @property
+    def chunks(self) -> int:
+        return team.ceil_div(self.problem.inputs, self.problem.row)
+
+    @property
+    def depth(self) -> int:
+        """The inputs in each chunk: even shares, of whole instructions."""
+        return team.round_up(team.ceil_div(self.problem.inputs, self.chunks), self.problem.row // 4)
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.channel_groups * SUM_ROWS * ROW_BYTES
+
+    @functools.cached_property
+    def scratch(self) -> dict[str, team.Scratch]:
+        """Each spare stage goes to the ring that looks fewer taps ahead."""
+        data_bytes = _stage_bytes(math.prod(self.box) + RUN - 1)  # The last run may overhang.
+        results = _bytes(self.warpgroups, self.columns * ROW_BYTES)
+        free = self.device.max_shared_bytes - results.size - KIB
+        taps_for_each_load = len(self.schedule.taps) / len(self.schedule.loads)
+        data, weights = 2, 2
+        while True:
+            spare = free - data * data_bytes - weights * self.weight_bytes
+            data_fits = spare >= data_bytes and data < MOST_STAGES
+            weights_fit = spare >= self.weight_bytes and weights < MOST_STAGES
+            if data_fits and (data * taps_for_each_load <= weights or not weights_fit):
+                data += 1
+            elif weights_fit:
+                weights += 1
+            else:
+                break
+        return {
+            "data_ring": _bytes(data, data_bytes),
+            "weights_ring": _bytes(weights, self.weight_bytes),
+            "results": results,
+            "barriers": _bytes(KIB),
+        }
+
+    @functools.cached_property
+    def policy(self) -> team.TeamPolicy:
+        threads = (self.warpgroups + 1) * team.WARPGROUP_SIZE
+        return team.TeamPolicy(min(self.tiles, self.device.cores), threads, self.scratch)
+
+
+class Strip(NamedTuple):
+    """One warpgroup's part of a weight gradient: blocks of a row of inputs at one tap each."""
+
+    boxes: tuple[tuple[int, int], ...]  # Those it reads: (a load's number, the first input).
+    shift: Shape  # Of its first block, in its first box.
+    blocks: tuple[tuple[int, int], ...]  # (tap, first input). A tap of -1 is not stored.
+
+
+@dataclasses.dataclass(frozen=True)
+class Jobs:
+    """Deals a weight gradient's blocks into strips, and those into the jobs of teams.
+
+    A strip's blocks must be evenly spaced in shared memory. They are taps along the last axis that
+    has a halo, or with no halo they are whole boxes.
+    """
+
+    schedule: Schedule
+    blocks: int  # In a strip.
+    strips: int  # In a job.
+
+    @functools.cached_property
+    def axis(self) -> int | None:
+        return max((a for a, rows in enumerate(self.schedule.halo) if rows), default=None)
+
+    def _lines_of_taps(self, load: Load) -> list[list[int]]:
+        lines: dict[Shape, list[int]] = {}
+        for i, tap in enumerate(load.taps):
+            lines.setdefault(tap.shift[: self.axis], []).append(i)
+        return list(lines.values())
+
+    def _lines(self) -> list[list[tuple[int, int, int]]]:
+        """Runs of evenly spaced blocks, each a load's number, an input, and one of its taps."""
+        problem, loads = self.schedule.problem, list(enumerate(self.schedule.loads))
+        firsts = range(0, problem.inputs, problem.row)
+        if self.axis is None:
+            return [[(number, first, 0) for number, _ in loads for first in firsts]]
+        return [
+            [(number, first, i) for i in line]
+            for first in firsts
+            for number, load in loads
+            for line in self._lines_of_taps(load)
+        ]
+
+    @functools.cached_property
+    def longest_line(self) -> int:
+        return max(map(len, self._lines()))
+
+    @functools.cached_property
+    def all(self) -> list[list[Strip]]:
+        strips, loads = [], self.schedule.loads
+        for line in self._lines():
+            for start in range(0, len(line), self.blocks):
+                # The last strip steps back, so that it stays within the line's boxes.
+                first = max(min(start, len(line) - self.blocks), 0)
+                piece = line[first : first + self.blocks]
+                taps = [loads[number].taps[i] for number, _, i in piece]
+                blocks = [(-1, 0)] * self.blocks
+                for b in range(start - first, len(piece)):
+                    blocks[b] = taps[b].number, piece[b][1]
+                boxes = tuple(dict.fromkeys(block[:2] for block in piece))
+                strips.append(Strip(boxes, taps[0].shift, tuple(blocks)))
+        idle = strips[-1]._replace(blocks=((-1, 0),) * self.blocks)
+        strips += [idle] * (-len(strips) % self.strips)
+        return [strips[i : i + self.strips] for i in range(0, len(strips), self.strips)]
+
+    @functools.cached_property
+    def boxes(self) -> list[list[tuple[int, int]]]:
+        """What each job loads. Repeats make the lists equally long."""
+        boxes = [list(dict.fromkeys(b for strip in job for b in strip.boxes)) for job in self.all]
+        most = max(map(len, boxes))
+        return [each + each[-1:] * (most - len(each)) for each in boxes]
+
+
+@dataclasses.dataclass(frozen=True)
+class GradientTiling(Tiling):
+    """A team has one job, for some groups of 64 outputs, and sums every `splits`-th tile."""
+
+    jobs: Jobs
+    channel_groups: int
+
+    @property
+    def warpgroups(self) -> int:
+        return self.channel_groups * self.jobs.strips
+
+    @property
+    def channel_tiles(self) -> int:
+        return team.ceil_div(self.problem.outputs, SUM_ROWS * self.channel_groups)
+
+    @property
+    def tiles(self) -> int:
+        return math.prod(self.tile_counts)
+
+    @functools.cached_property
+    def splits(self) -> int:
+        """Enough to fill the GPU, while the partial sums stay smaller than the operands."""
+        problem = self.problem
+        operands = math.prod(problem.data_shape) + math.prod(problem.result_shape)
+        room = operands * problem.dtype.itemsize // (4 * self.gradient_size)
+        wanted = self.device.cores // (len(self.jobs.all) * self.channel_tiles)
+        return team.ceil_div(self.tiles, team.ceil_div(self.tiles, max(min(wanted, room), 1)))
+
+    @property
+    def gradient_size(self) -> int:
+        return self.problem.layer_outputs * self.problem.taps * self.problem.weights_row
+
+    @property
+    def columns(self) -> int:
+        return self.jobs.blocks * self.problem.row
+
+    @property
+    def cotangent_boxes(self) -> int:
+        return self.channel_groups * SUM_ROWS // self.problem.row
+
+    @property
+    def cotangent_bytes(self) -> int:
+        """Of one box."""
+        return math.prod(self.tile) * ROW_BYTES
+
+    @property
+    def data_bytes(self) -> int:
+        """From one box to the next."""
+        return _stage_bytes(math.prod(self.box))
+
+    @property
+    def loaded_bytes(self) -> int:
+        data = len(self.jobs.boxes[0]) * self.box_bytes
+        return data + self.cotangent_boxes * self.cotangent_bytes
+
+    @property
+    def block_distance(self) -> int:
+        axis = self.jobs.axis
+        if axis is None:
+            return self.data_bytes
+        step = min(tap.shift[axis] for tap in self.schedule.taps if tap.shift[axis])
+        return step * self.pitches[axis]
+
+    @property
+    def data_runs(self) -> tuple[int, ...]:
+        """Where each run of the tile's positions starts in a box of data."""
+        starts = range(0, math.prod(self.tile), RUN)
+        return tuple(team.flat_index(team.unravel(i, self.tile), self.pitches) for i in starts)
+
+    @functools.cached_property
+    def policy(self) -> team.TeamPolicy:
+        stage = self.cotangent_boxes * self.cotangent_bytes
+        stage += len(self.jobs.boxes[0]) * self.data_bytes
+        stages = min(max((self.device.max_shared_bytes - KIB) // stage, 2), MOST_STAGES)
+        return team.TeamPolicy(
+            len(self.jobs.all) * self.channel_tiles * self.splits,
+            (self.warpgroups + 1) * team.WARPGROUP_SIZE,
+            {"ring": _bytes(stages, stage), "barriers": _bytes(KIB)},
+        )

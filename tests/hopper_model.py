@@ -27,8 +27,7 @@ class Team:
             self.addresses[name], size = size, size + scratch.allocated_bytes
         self.memory = np.full(size, 0xFF, np.uint8)
         self.barriers, self.changed, self.failed = {}, threading.Condition(), False
-        self.everyone = threading.Barrier(policy.team_size // WARP_SIZE, timeout=PATIENCE_S)
-        self.warpgroups = [threading.Barrier(4, timeout=PATIENCE_S) for _ in range(8)]
+        self.warps = policy.team_size // WARP_SIZE
 
     def rows(self, address, count, dtype):
         assert address % ROW_BYTES == 0
@@ -48,8 +47,20 @@ class Team:
         with self.changed:
             self.failed = True
             self.changed.notify_all()
-        for barrier in (self.everyone, *self.warpgroups):
-            barrier.abort()
+
+    def wait(self, address, parity):
+        barrier = self.barriers[address]
+        with self.changed:
+            self.changed.wait_for(lambda: self.failed or barrier["phase"] % 2 != parity, PATIENCE_S)
+            if barrier["phase"] % 2 == parity:
+                raise TimeoutError("A warp waits for a barrier that nothing completes.")
+
+    def meet(self, name, warps):
+        key = "named", name
+        with self.changed:
+            parity = self.barriers.setdefault(key, collections.Counter(arrivals=warps))["phase"] % 2
+            self.count(key, 1)
+            self.wait(key, parity)
 
 
 def box_indices(buffer, view, corner):
@@ -101,26 +112,21 @@ class Warp:
     def take(self, vector, places):
         return np.asarray(vector)[places]
 
-    def _places(self, index, mask, offsets):
-        places = np.asarray(index) + np.array(offsets)[:, None]
-        assert (places[np.asarray(mask)] >= 0).all()
-        return places, np.asarray(mask)
+    def slice(self, vector, start, size):
+        return vector[start : start + size]
 
     def load_as(self, dtype, buffer, index, mask, offsets):
-        places, mask = self._places(index, mask, offsets)
+        places, mask = np.asarray(index) + np.array(offsets)[:, None], np.asarray(mask)
         return np.where(mask, buffer.ref[places * mask], 0).astype(dtype)
 
-    def store_converted(self, buffer, index, value, mask, offsets, width):
-        places, mask = self._places(index, mask, offsets)
-        assert not (places[::width][mask[::width]] % width).any()
-        assert np.isnan(buffer.ref[places[mask]].astype(np.float32)).all(), "written twice"
-        buffer.ref[places[mask]] = value[mask]
-
     def barrier(self):
-        self.team.everyone.wait()
+        self.team.meet(0, self.team.warps)
 
-    def warpgroup_barrier(self, warpgroup):
-        self.team.warpgroups[warpgroup].wait()
+    def meet(self, name, warpgroups):
+        self.team.meet(name, 4 * warpgroups)
+
+    def warp_barrier(self):
+        """A warp's lanes are always together."""
 
     def publish_shared(self):
         """There is only one view of memory."""
@@ -136,13 +142,7 @@ class Warp:
         self.team.count(int(barrier), 1, count)
 
     def wait(self, barrier, parity):
-        shared, state = self.team, self.team.barriers[int(barrier)]
-        with shared.changed:
-            shared.changed.wait_for(
-                lambda: shared.failed or state["phase"] % 2 != parity, PATIENCE_S
-            )
-            if state["phase"] % 2 == parity:
-                raise threading.BrokenBarrierError
+        self.team.wait(int(barrier), parity)
 
     def load_box(self, buffer, views, which, corner, address, barrier):
         indices, inside = box_indices(buffer, views[which], corner)
@@ -156,6 +156,7 @@ class Warp:
     def finish_stores(self):
         while self.stores:
             buffer, indices, inside, address = self.stores.pop()
+            assert np.isnan(buffer.ref[indices[inside]].astype(np.float32)).all(), "written twice"
             buffer.ref[indices[inside]] = self.team.rows(address, len(indices), buffer.dtype)[
                 inside
             ]
@@ -193,6 +194,10 @@ class Warp:
         sums, self.added = sums + self.added, 0
         return sums
 
+    def store_rows(self, sums, address, dtype):
+        assert 2 * len(sums) * dtype.itemsize == ROW_BYTES
+        self.team.rows(int(address), 16, dtype)[self._places_of_sums(len(sums))] = sums
+
     def store_transposed(self, sums, address, dtype):
         rows, columns = self._places_of_sums(len(sums))
         target = self.team.rows(int(address), 2 * len(sums), dtype)
@@ -222,5 +227,5 @@ def launch(body, policy, target, *, name, inputs, outputs, tensor_cores):
             runs = [pool.submit(run, Warp(shared, rank, policy, warp)) for warp in range(warps)]
             errors = [error for each in runs if (error := each.exception())]
             if errors:  # The cause, before the warps that it stranded.
-                raise min(errors, key=lambda e: isinstance(e, threading.BrokenBarrierError))
+                raise min(errors, key=lambda e: isinstance(e, TimeoutError))
     return [results[key].reshape(s.shape) for key, s in outputs.items()]

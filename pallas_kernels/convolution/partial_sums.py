@@ -22,9 +22,11 @@ def add_up(parts: jax.Array, dtype: np.dtype, target: team.Target) -> jax.Array:
     """The sum of the rows of `parts`. A team has some columns, and `lanes` threads on each."""
     rows, size = parts.shape
     if rows == 1:
-        return parts[0]
+        return parts[0].astype(dtype)
     lanes = min(1 << (team.ceil_div(rows, LOADS_IN_FLIGHT) - 1).bit_length(), 64)
-    team_size = max(8 * lanes, 256)
+    # A warp's loads are whole lines only with 32 columns, and few columns need more teams.
+    many = size >= 64 * target.device.cores
+    team_size = min(max((32 if many else 8) * lanes, 256), target.device.max_team_size)
     columns, index_type = team_size // lanes, team.index_type(parts.size + team_size * size)
     turn = range(0, LOADS_IN_FLIGHT * lanes, lanes)
 

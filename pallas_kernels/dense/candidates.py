@@ -1,5 +1,6 @@
 """The tilings that a planner may choose from. Every one of them can launch."""
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -65,8 +66,12 @@ def forward(problem: Problem, device: team.Device) -> Iterator[ForwardTiling]:
             for_each_core = math.prod(sizes) * channel_tiles // device.cores
             fewest = min(for_each_core // 2, 64, math.prod(sizes) // 4)
             for tile in _tiles(_choices(sizes), fewest, WIDEST_SUMS):
-                if _fits(tiling := ForwardTiling(schedule, tile, device, shares_data)):
-                    yield tiling
+                tiling = ForwardTiling(schedule, tile, device, shares_data, keeps_weights=False)
+                if not _fits(tiling):
+                    continue
+                yield tiling
+                if channel_tiles <= device.cores < tiling.tiles:
+                    yield from filter(_fits, [dataclasses.replace(tiling, keeps_weights=True)])
 
 
 def _teams(schedule: Schedule, device: team.Device) -> Iterator[tuple[Jobs, int]]:

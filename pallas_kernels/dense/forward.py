@@ -17,13 +17,13 @@ import numpy as np
 
 from pallas_kernels import team
 from pallas_kernels.convolution.boxes import zeros
-from pallas_kernels.dense.problem import SUM_ROWS
+from pallas_kernels.dense.problem import SUM_ROWS, SUM_TYPE, WARP_ROWS
 from pallas_kernels.dense.ring import WARPS, Ring, open_rings
-from pallas_kernels.dense.tiling import RUN, ForwardTiling
+from pallas_kernels.dense.tiling import ForwardTiling, consecutive_runs
 from pallas_kernels.team import ROW_BYTES, Buffer, HopperMember, Matrix, Value
 
 GROUP_BYTES = SUM_ROWS * ROW_BYTES  # One warpgroup's weights at a tap.
-START = np.int32(0)
+ZERO = np.int32(0)  # Gives a loop's state its type.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +33,9 @@ class _Team:
     data: Ring
     weights: Ring
 
-    def _for_each_tile(self, body: Callable[..., Any], state: Any) -> None:
+    def _for_each_tile(
+        self, body: Callable[..., Any], state: Any, only_first: bool = False
+    ) -> None:
         """state = body(corner, first channel, phase of the result, state)."""
         tiling, member = self.tiling, self.member
 
@@ -45,7 +47,8 @@ class _Team:
             phases = len(tiling.schedule.loads_by_phase)
             return member.loop(0, phases, 1, lambda phase, s: body(*place, phase, s), state)
 
-        member.loop(member.league_rank, tiling.tiles, member.league_size, visit, state)
+        tiles = member.league_size if only_first else tiling.tiles
+        member.loop(member.league_rank, tiles, member.league_size, visit, state)
 
     def _span(self, counts: Iterable[int], phase: Value) -> tuple[Value, Value]:
         """The start and the end of a phase's entries, in a list of all."""
@@ -87,7 +90,7 @@ class _Team:
             loads = self._span(map(len, schedule.loads_by_phase.values()), phase)
             return self._for_each_chunk(loads, load, turn)
 
-        self._for_each_tile(load_tile, START)
+        self._for_each_tile(load_tile, ZERO)
 
     def load_weights(self, weights: Buffer) -> None:
         tiling, member, problem = self.tiling, self.member, self.tiling.problem
@@ -109,45 +112,40 @@ class _Team:
 
             return self._for_each_chunk(self._taps(phase), load, turn)
 
-        self._for_each_tile(load_tile, START)
+        self._for_each_tile(load_tile, ZERO, only_first=tiling.keeps_weights)
 
     def _sum(
         self, warpgroup: Value, phase: Value, turns: tuple[Value, Value]
     ) -> tuple[Value, tuple[Value, Value]]:
         """A tile's sums, and the rings' next turns. A stage is released one product late."""
         tiling, member, problem = self.tiling, self.member, self.tiling.problem
-        loads = tiling.schedule.loads
-        shifts = [team.flat_index(tap.shift, tiling.pitches) for tap in tiling.schedule.taps]
-        ends_load = [int(tap is load.taps[-1]) for load in loads for tap in load.taps]
+        # Each tap's shift in bytes, plus one if it is the last to read its box.
+        table = [
+            team.flat_index(tap.shift, tiling.pitches) + (tap is load.taps[-1])
+            for load in tiling.schedule.loads
+            for tap in load.taps
+        ]
         own_weights = warpgroup * GROUP_BYTES if tiling.shares_data else 0
         own_data = 0 if tiling.shares_data else warpgroup * (tiling.tile[0] * tiling.pitches[0])
         depth = tiling.depth * problem.dtype.itemsize
-        runs = (
-            range(0, tiling.depth * ROW_BYTES, RUN * ROW_BYTES) if problem.reverses_weights else ()
-        )
+        runs = consecutive_runs(tiling.depth) if problem.reverses_weights else ()
         first, end = self._taps(phase)
 
         def multiply(step: Value, state: tuple[Value, ...]) -> tuple[Value, ...]:
-            sums, tap, data_turn, weights_turn, data_ended = state
-            shift, ends = member.look_up(shifts, tap), START + member.look_up(ends_load, tap)
-            data = Matrix(self.data.read(data_turn) + own_data + shift, depth=depth)
-            weights = Matrix(self.weights.read(weights_turn) + own_weights, tuple(runs), depth)
+            sums, tap, ended_box, data_turn, weights_turn = state
+            shift, ends_box = team.divide(member.look_up(table, tap), ROW_BYTES)
+            data = Matrix(self.data.read(data_turn) + own_data + shift * ROW_BYTES, depth=depth)
+            weights = Matrix(self.weights.read(weights_turn) + own_weights, runs, depth)
             sums = member.start_product(sums, weights, data, problem.dtype)
             member.finish_earlier_products()
             self.weights.release(weights_turn - 1, step > 0)
-            self.data.release(data_turn - 1, data_ended > 0)
-            tap = team.select(tap + 1 < end, tap + 1, START + first)
-            return sums, tap, data_turn + ends, weights_turn + 1, ends
+            self.data.release(data_turn - 1, ended_box > 0)
+            tap = team.select(tap + 1 < end, tap + 1, ZERO + first)
+            return sums, tap, ZERO + ends_box, data_turn + ends_box, weights_turn + 1
 
-        steps = (end - first) * tiling.chunks
-        state = (
-            zeros(member, tiling.columns // 2, np.dtype(np.float32)),
-            START + first,
-            *turns,
-            START,
-        )
-        sums, _, data_turn, weights_turn, _ = member.loop(0, steps, 1, multiply, state)
-        sums = member.finish_products(sums)
+        steps, sums = (end - first) * tiling.chunks, zeros(member, tiling.columns // 2, SUM_TYPE)
+        state = member.loop(0, steps, 1, multiply, (sums, ZERO + first, ZERO, *turns))
+        sums, (data_turn, weights_turn) = member.finish_products(state[0]), state[-2:]
         self.weights.release(weights_turn - 1, steps > 0)
         self.data.release(data_turn - 1, steps > 0)
         return sums, (data_turn, weights_turn)
@@ -156,9 +154,9 @@ class _Team:
         """For each of this thread's sums."""
         member = self.member
         warp, lane = team.divide(member.team_rank & (team.WARPGROUP_SIZE - 1), team.WARP_SIZE)
-        row = channel + 16 * warp + (lane >> 2)
+        row = channel + WARP_ROWS * warp + (lane >> 2)
         rows = row + member.constants([0, 8], np.dtype(np.int32))
-        pair = member.load_as(np.dtype(np.float32), bias, row, rows < bias.size, offsets=[0, 8])
+        pair = member.load_as(SUM_TYPE, bias, row, rows < bias.size, offsets=[0, 8])
         return member.take(pair, [i // 2 % 2 for i in range(self.tiling.columns // 2)])
 
     def _store(
@@ -180,14 +178,14 @@ class _Team:
                 member.store_box(result, views, phase, at, address)
 
             member.finish_stores()
-            member.warpgroup_barrier(warpgroup)
+            member.meet(1 + warpgroup, 1)
             member.when(
-                (16 * warp >= first) & (16 * warp < first + width),
+                (WARP_ROWS * warp >= first) & (WARP_ROWS * warp < first + width),
                 lambda _: member.store_transposed(sums, rows, result.dtype),
                 None,
             )
             member.publish_shared()
-            member.warpgroup_barrier(warpgroup)
+            member.meet(1 + warpgroup, 1)
             member.loop(warp, math.prod(lines), WARPS, store_line, None)
 
     def compute(self, warp: Value, result: Buffer, bias: Buffer | None) -> None:
@@ -203,7 +201,7 @@ class _Team:
             self._store(result, sums + offsets if bias else sums, warp, [*corner, channel], phase)
             return turns
 
-        self._for_each_tile(compute_tile, (START, START))
+        self._for_each_tile(compute_tile, (ZERO, ZERO))
         self.member.finish_stores()
 
 
@@ -224,12 +222,11 @@ def convolve(
         result: Buffer,
         bias: Buffer | None = None,
     ) -> None:
-        rings = open_rings(member, tiling.policy, tiling.warpgroups, "data_ring", "weights_ring")
-        this, warp, loader = (
-            _Team(tiling, member, *rings),
-            member.warp_rank(),
-            tiling.warpgroups * WARPS,
-        )
+        names = "data_ring", "weights_ring"
+        data_ring, weights_ring = open_rings(member, tiling.policy, tiling.warpgroups, *names)
+        weights_ring = dataclasses.replace(weights_ring, resident=tiling.keeps_weights)
+        this = _Team(tiling, member, data_ring, weights_ring)
+        warp, loader = member.warp_rank(), tiling.warpgroups * WARPS
         member.when(warp == loader, lambda _: this.load_data(data), None)
         member.when(warp == loader + 1, lambda _: this.load_weights(weights), None)
         member.when(warp < loader, lambda _: this.compute(warp, result, bias), None)

@@ -23,7 +23,9 @@ from pallas_kernels.convolution.problem import Axis
 Shape = tuple[int, ...]
 
 SUM_ROWS = 64  # The output channels of one warpgroup's sums.
+WARP_ROWS = 16
 WIDEST_SUMS = 256
+SUM_TYPE = np.dtype(np.float32)
 
 
 @dataclasses.dataclass(frozen=True)

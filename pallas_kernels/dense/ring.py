@@ -19,6 +19,7 @@ class Ring:
     barriers: Value
     stages: int
     stage_bytes: int
+    resident: bool = False  # It is filled once, and read over and over.
 
     def _barriers(self, stage: Value) -> tuple[Value, Value]:
         full = self.barriers + stage * (2 * BARRIER_BYTES)
@@ -41,11 +42,12 @@ class Ring:
     def read(self, turn: Value) -> Value:
         """Waits for a full stage, and returns its address."""
         lap, stage = team.divide(turn, self.stages)
-        self.member.wait(self._barriers(stage)[0], lap & 1)
+        self.member.wait(self._barriers(stage)[0], 0 if self.resident else lap & 1)
         return self.memory + stage * self.stage_bytes
 
     def release(self, turn: Value, mask: Value) -> None:
-        self.member.arrive(self._barriers(team.divide(turn, self.stages)[1])[1], mask)
+        if not self.resident:
+            self.member.arrive(self._barriers(team.divide(turn, self.stages)[1])[1], mask)
 
 
 def open_rings(

@@ -12,12 +12,16 @@ from typing import NamedTuple
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.dense.problem import SUM_ROWS, Problem, Shape
+from pallas_kernels.dense.problem import SUM_ROWS, SUM_TYPE, Problem, Shape
 from pallas_kernels.dense.schedule import Load, Schedule
 from pallas_kernels.team import KIB, ROW_BYTES
 
 RUN = 8  # The tensor cores take rows in runs of this many.
 MOST_STAGES = 8
+
+
+def consecutive_runs(rows: int) -> tuple[int, ...]:
+    return tuple(range(0, rows * ROW_BYTES, RUN * ROW_BYTES))
 
 
 def _bytes(*shape: int) -> team.Scratch:
@@ -81,6 +85,7 @@ class ForwardTiling(Tiling):
     """
 
     shares_data: bool
+    keeps_weights: bool  # A team loads them only once, and all its tiles have the same channels.
 
     warpgroups = 2
 
@@ -116,6 +121,11 @@ class ForwardTiling(Tiling):
         return team.round_up(team.ceil_div(self.problem.inputs, self.chunks), self.problem.row // 4)
 
     @property
+    def steps(self) -> int:
+        """The products of a tile, over all phases of the result."""
+        return len(self.schedule.taps) * self.chunks
+
+    @property
     def weight_bytes(self) -> int:
         return self.channel_groups * SUM_ROWS * ROW_BYTES
 
@@ -126,11 +136,12 @@ class ForwardTiling(Tiling):
         results = _bytes(self.warpgroups, self.columns * ROW_BYTES)
         free = self.device.max_shared_bytes - results.size - KIB
         taps_for_each_load = len(self.schedule.taps) / len(self.schedule.loads)
-        data, weights = 2, 2
+        data, weights = 2, self.steps if self.keeps_weights else 2
         while True:
             spare = free - data * data_bytes - weights * self.weight_bytes
             data_fits = spare >= data_bytes and data < MOST_STAGES
             weights_fit = spare >= self.weight_bytes and weights < MOST_STAGES
+            weights_fit &= not self.keeps_weights
             if data_fits and (data * taps_for_each_load <= weights or not weights_fit):
                 data += 1
             elif weights_fit:
@@ -147,7 +158,9 @@ class ForwardTiling(Tiling):
     @functools.cached_property
     def policy(self) -> team.TeamPolicy:
         threads = (self.warpgroups + 1) * team.WARPGROUP_SIZE
-        return team.TeamPolicy(min(self.tiles, self.device.cores), threads, self.scratch)
+        teams = min(self.tiles, self.device.cores)
+        teams -= teams % self.channel_tiles if self.keeps_weights else 0
+        return team.TeamPolicy(teams, threads, self.scratch)
 
 
 class Strip(NamedTuple):
@@ -155,7 +168,7 @@ class Strip(NamedTuple):
 
     boxes: tuple[tuple[int, int], ...]  # Those it reads: (a load's number, the first input).
     shift: Shape  # Of its first block, in its first box.
-    blocks: tuple[tuple[int, int], ...]  # (tap, first input). A tap of -1 is not stored.
+    blocks: tuple[tuple[int, int], ...]  # (tap, first input). Past the last tap, nothing is stored.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -199,19 +212,19 @@ class Jobs:
 
     @functools.cached_property
     def all(self) -> list[list[Strip]]:
-        strips, loads = [], self.schedule.loads
+        strips, loads, unused = [], self.schedule.loads, (self.schedule.problem.taps, 0)
         for line in self._lines():
             for start in range(0, len(line), self.blocks):
                 # The last strip steps back, so that it stays within the line's boxes.
                 first = max(min(start, len(line) - self.blocks), 0)
                 piece = line[first : first + self.blocks]
                 taps = [loads[number].taps[i] for number, _, i in piece]
-                blocks = [(-1, 0)] * self.blocks
+                blocks = [unused] * self.blocks
                 for b in range(start - first, len(piece)):
                     blocks[b] = taps[b].number, piece[b][1]
                 boxes = tuple(dict.fromkeys(block[:2] for block in piece))
                 strips.append(Strip(boxes, taps[0].shift, tuple(blocks)))
-        idle = strips[-1]._replace(blocks=((-1, 0),) * self.blocks)
+        idle = strips[-1]._replace(blocks=(unused,) * self.blocks)
         strips += [idle] * (-len(strips) % self.strips)
         return [strips[i : i + self.strips] for i in range(0, len(strips), self.strips)]
 
@@ -260,6 +273,12 @@ class GradientTiling(Tiling):
         return self.jobs.blocks * self.problem.row
 
     @property
+    def parts_type(self) -> np.dtype:
+        """Partial sums stay wide, and so do blocks that wouldn't fill a row of a narrow type."""
+        wide = self.splits > 1 or self.problem.dtype == SUM_TYPE
+        return SUM_TYPE if wide else self.problem.result_type
+
+    @property
     def cotangent_boxes(self) -> int:
         return self.channel_groups * SUM_ROWS // self.problem.row
 
@@ -296,7 +315,9 @@ class GradientTiling(Tiling):
     def policy(self) -> team.TeamPolicy:
         stage = self.cotangent_boxes * self.cotangent_bytes
         stage += len(self.jobs.boxes[0]) * self.data_bytes
-        stages = min(max((self.device.max_shared_bytes - KIB) // stage, 2), MOST_STAGES)
+        stages = min(max((self.device.max_shared_bytes - KIB) // stage, 3), MOST_STAGES)
+        sums = self.warpgroups * SUM_ROWS * self.columns * self.parts_type.itemsize
+        stage = max(stage, team.round_up(team.ceil_div(sums, stages), KIB))  # They leave by it.
         return team.TeamPolicy(
             len(self.jobs.all) * self.channel_tiles * self.splits,
             (self.warpgroups + 1) * team.WARPGROUP_SIZE,

@@ -6,16 +6,16 @@ split the tiles write partial sums, which a second kernel adds in a fixed order.
 """
 
 import dataclasses
+import math
 
 import jax
-import numpy as np
 
 from pallas_kernels import team
 from pallas_kernels.convolution.boxes import zeros
 from pallas_kernels.convolution.partial_sums import add_up
-from pallas_kernels.dense.problem import SUM_ROWS
+from pallas_kernels.dense.problem import SUM_ROWS, SUM_TYPE, WARP_ROWS
 from pallas_kernels.dense.ring import WARPS, Ring, open_rings
-from pallas_kernels.dense.tiling import RUN, GradientTiling
+from pallas_kernels.dense.tiling import GradientTiling, consecutive_runs
 from pallas_kernels.team import ROW_BYTES, Buffer, HopperMember, Matrix, Value
 
 
@@ -70,7 +70,7 @@ class _Team:
         ]
         own_data = self._data_start + member.look_up(starts, strip)
         own_cotangent = group * (self._data_start // tiling.channel_groups)
-        runs = tuple(range(0, tiling.cotangent_bytes, RUN * ROW_BYTES))
+        runs = consecutive_runs(math.prod(tiling.tile))
 
         def multiply(turn: Value, sums: Value) -> Value:
             stage = self.ring.read(turn)
@@ -81,35 +81,33 @@ class _Team:
             self.ring.release(turn - 1, turn > 0)
             return sums
 
-        sums = zeros(member, tiling.columns // 2, np.dtype(np.float32))
+        sums = zeros(member, tiling.columns // 2, SUM_TYPE)
         return member.finish_products(member.loop(0, self._turns, 1, multiply, sums))
 
     def compute(self, warp: Value, parts: Buffer) -> None:
         tiling, member, problem = self.tiling, self.member, self.tiling.problem
-        strip, group, warp = team.unravel(warp, (tiling.jobs.strips, tiling.channel_groups, WARPS))
+        warps = tiling.jobs.strips, tiling.channel_groups, WARPS
+        strip, group, warp_of_group = team.unravel(warp, warps)
         strip += self.job * tiling.jobs.strips
         sums = self._sum(strip, group)
+        member.meet(1, tiling.warpgroups)  # The ring is now free to hold the sums.
 
-        lane_row, pair = team.divide(member.team_rank & (team.WARP_SIZE - 1), 4)
-        output = self.channel + group * SUM_ROWS + 16 * warp + lane_row
-        columns = [8 * (i // 2) + i % 2 for i in range(problem.row // 4)]
-        strips = [each for job in tiling.jobs.all for each in job]
-        for b, blocks in enumerate(zip(*(each.blocks for each in strips), strict=True)):
+        shape = tiling.splits, problem.layer_outputs, problem.taps, problem.weights_row
+        width = ROW_BYTES // parts.dtype.itemsize
+        view = team.View(0, shape, team.strides_of(shape), (1, WARP_ROWS, 1, width))
+        output = self.channel + group * SUM_ROWS + warp_of_group * WARP_ROWS
+        box_bytes, boxes = WARP_ROWS * ROW_BYTES, tiling.columns // width
+        addresses = [self.ring.memory + (warp * boxes + i) * box_bytes for i in range(boxes)]
+        for i, address in enumerate(addresses):
+            member.store_rows(member.slice(sums, i * width // 2, width // 2), address, parts.dtype)
+        member.publish_shared()
+        member.warp_barrier()
+        for i, address in enumerate(addresses):
+            block, within = divmod(i * width, problem.row)
+            blocks = (each.blocks[block] for job in tiling.jobs.all for each in job)
             tap, first = (member.look_up(field, strip) for field in zip(*blocks, strict=True))
-            first += 2 * pair
-            within = first + member.constants(columns, np.dtype(np.int32)) < problem.weights_row
-            for half in range(2):
-                row = output + 8 * half
-                own = [b * problem.row // 2 + c // 2 + 2 * half + c % 2 for c in columns]
-                row_start = (self.split * problem.layer_outputs + row) * problem.taps + tap
-                member.store_converted(
-                    parts,
-                    row_start * problem.weights_row + first,
-                    member.take(sums, own),
-                    within & ((row < problem.layer_outputs) & (tap >= 0)),
-                    offsets=columns,
-                    width=2,
-                )
+            member.store_box(parts, [view], 0, [self.split, output, tap, first + within], address)
+        member.finish_stores()
 
 
 def weight_gradient(
@@ -129,14 +127,14 @@ def weight_gradient(
         member.when(warp == loader, lambda _: this.load(data, cotangent), None)
         member.when(warp < loader, lambda _: this.compute(warp, parts), None)
 
-    dtype = np.float32 if tiling.splits > 1 else problem.result_type
+    parts_shape = tiling.splits, tiling.gradient_size
     (parts,) = team.launch(
         body,
         tiling.policy,
         target,
         name="conv_dense_weight_gradient",
         inputs={"data": problem.pad_data(data), "cotangent": problem.pad_result(cotangent)},
-        outputs={"parts": jax.ShapeDtypeStruct((tiling.splits, tiling.gradient_size), dtype)},
+        outputs={"parts": jax.ShapeDtypeStruct(parts_shape, tiling.parts_type)},
         tensor_cores=True,
     )
     return problem.crop_weights(add_up(parts, problem.result_type, target))

@@ -22,6 +22,7 @@ from pallas_kernels import compat
 from pallas_kernels.team import hopper_ptx, mosaic, ptx
 from pallas_kernels.team.member import Buffer
 from pallas_kernels.team.mosaic import Registers, in_each_thread
+from pallas_kernels.team.policy import WARPGROUP_SIZE
 from pallas_kernels.team.tiles import ROW_BYTES, Matrix, View
 from pallas_kernels.team.values import Value
 
@@ -55,7 +56,7 @@ def _copy(
         return [llvm.ptrtoint(ptx.integer(64), pointer) for pointer in pointers]
 
     def emit(maps: list[ir.Value], which: Registers, *words: Registers) -> None:
-        instruction(hopper_ptx.choose_map(maps, *which), *(word for (word,) in words))
+        instruction(hopper_ptx.choose(maps, *which), *(word for (word,) in words))
 
     in_each_thread(emit, *_words(values), locate=tensor_maps, **buffer)
 
@@ -83,8 +84,9 @@ class HopperMember(mosaic.MosaicMember):
     def look_up(self, numbers: Sequence[int], index: Value) -> Value:
         if isinstance(index, int):
             return numbers[index]
-        if len(set(numbers)) == 1:
-            return numbers[0]
+        steps = set(np.diff(numbers).tolist()) or {0}
+        if len(steps) == 1:
+            return numbers[0] + steps.pop() * index
         return in_each_thread(
             lambda i: [[hopper_ptx.look_up(numbers, *i)]], *_words([index]), results=[_WORD]
         )[0]
@@ -105,8 +107,9 @@ class HopperMember(mosaic.MosaicMember):
         """Until the barrier's phase is no longer of this parity."""
         _issue(hopper_ptx.wait, barrier, parity)
 
-    def warpgroup_barrier(self, warpgroup: Value) -> None:
-        _issue(hopper_ptx.warpgroup_barrier, warpgroup)
+    def meet(self, name: Value, warpgroups: int) -> None:
+        """A barrier for only some warpgroups. Its name is 1 to 15."""
+        _issue(functools.partial(hopper_ptx.meet, threads=warpgroups * WARPGROUP_SIZE), name)
 
     def publish_shared(self) -> None:
         """After the next barrier, the copy engine sees what this thread wrote to shared memory."""
@@ -160,13 +163,19 @@ class HopperMember(mosaic.MosaicMember):
     def finish_products(self, sums: Value) -> Value:
         return _update(functools.partial(hopper_ptx.finish_products, 0), sums)
 
+    def _store_sums(
+        self, emit: Callable[..., None], sums: Value, address: Value, dtype: np.dtype
+    ) -> None:
+        words = _words([address, self.team_rank])
+        in_each_thread(lambda sums, at, thread: emit(sums, *at, dtype, *thread), sums, *words)
+
+    def store_rows(self, sums: Value, address: Value, dtype: np.dtype) -> None:
+        """Writes this warp's 16 rows, of as many columns as fill a row of shared memory."""
+        self._store_sums(hopper_ptx.store_rows, sums, address, dtype)
+
     def store_transposed(self, sums: Value, address: Value, dtype: np.dtype) -> None:
         """Writes each column of the sums to a row. A row holds only two warps' float32 values."""
-        in_each_thread(
-            lambda sums, at, thread: hopper_ptx.store_transposed(sums, *at, dtype, *thread),
-            sums,
-            *_words([address, self.team_rank]),
-        )
+        self._store_sums(hopper_ptx.store_transposed, sums, address, dtype)
 
 
 run = functools.partial(mosaic.run, member_type=HopperMember)

@@ -9,12 +9,12 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
 from pallas_kernels.team import ptx
+from pallas_kernels.team.device import WARP_SIZE
 from pallas_kernels.team.ptx import inline, register_list
 from pallas_kernels.team.tiles import ROW_BYTES, Matrix
 
 RUN_BYTES = 8 * ROW_BYTES  # The shuffle of a row's pieces repeats after eight rows.
 STEP_BYTES = 32  # Of each row, summed by one instruction.
-LONGEST_CHAIN = 32  # Of selects. A table in memory would stall the first copy on a cache miss.
 
 
 def _in_one_lane(text: str) -> str:
@@ -33,17 +33,14 @@ def warp_rank(thread: ir.Value) -> ir.Value:
 
 
 def look_up(numbers: Sequence[int], index: ir.Value) -> ir.Value:
-    if len(numbers) > LONGEST_CHAIN:
+    if len(numbers) > WARP_SIZE:
         table = f".global .s32 table[] = {{{', '.join(map(str, numbers))}}};"
         place = ".reg .u64 at; mov.u64 at, table; mad.wide.u32 at, $1, 4, at;"
         return inline(f"{{{table} {place} ld.global.nc.s32 $0, [at];}}", [index], [index.type])[0]
-    chain = " ".join(
-        f"setp.eq.s32 here, $1, {i}; selp.s32 found, {number}, found, here;"
-        for i, number in enumerate(numbers)
-        if number
-    )
-    declared = ".reg .pred here; .reg .s32 found; mov.s32 found, 0;"
-    return _word(f"{{{declared} {chain} mov.s32 $0, found;}}", index)
+    # A short table has an entry in each lane, since its first load would miss the cache.
+    lane = _word("mov.u32 $0, %laneid;")
+    entry = choose([utils.c(number, index.type) for number in numbers], lane)
+    return inline("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", [entry, index], [index.type])[0]
 
 
 def create_barrier(barrier: ir.Value, arrivals: int) -> None:
@@ -64,17 +61,17 @@ def wait(barrier: ir.Value, parity: ir.Value) -> None:
     inline(f"{{.reg .pred done; again: {attempt} @!done bra again;}}", [barrier, parity])
 
 
-def warpgroup_barrier(warpgroup: ir.Value) -> None:
-    inline("{.reg .u32 name; add.u32 name, $0, 1; barrier.sync name, 128;}", [warpgroup])
+def meet(name: ir.Value, threads: int) -> None:
+    inline(f"barrier.sync $0, {threads};", [name])
 
 
 def publish_shared() -> None:
     inline("fence.proxy.async.shared::cta;", [])
 
 
-def choose_map(maps: Sequence[ir.Value], which: ir.Value) -> ir.Value:
-    chosen = maps[0]
-    for i, other in enumerate(maps[1:], 1):
+def choose(values: Sequence[ir.Value], which: ir.Value) -> ir.Value:
+    chosen = values[0]
+    for i, other in enumerate(values[1:], 1):
         here = arith.cmpi(arith.CmpIPredicate.eq, which, utils.c(i, which.type))
         chosen = arith.select(here, other, chosen)
     return chosen
@@ -204,3 +201,18 @@ def store_transposed(
         store = f"stmatrix.sync.aligned.m8n8.x{len(words)}.trans.shared.b16"
         text = f"{store} [$0 + {i // 4 * RUN_BYTES}], {register_list(1, len(words))};"
         inline(text, [place, *words])
+
+
+def store_rows(
+    sums: Sequence[ir.Value], address: ir.Value, dtype: np.dtype, thread: ir.Value
+) -> None:
+    if dtype == np.float32:
+        lane = _field(thread, 2, 3, ROW_BYTES), _field(thread, 0, 2, 8)
+        for i in range(0, len(sums), 2):
+            place = _shuffled(address, *lane, i // 2 % 2 * RUN_BYTES + i // 4 * 32)
+            ptx.store(place, sums[i : i + 2], dtype, None)
+        return
+    lane = _field(thread, 0, 4, ROW_BYTES), _field(thread, 4, 1, 16)
+    for i in range(0, len(sums), 8):
+        text = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {register_list(1, 4)};"
+        inline(text, [_shuffled(address, *lane, 4 * i), *ptx.round_pairs(sums[i : i + 8], dtype)])

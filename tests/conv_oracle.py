@@ -1,11 +1,14 @@
 """A convolution with channels and its two gradients, as loops over the taps in NumPy."""
 
 import dataclasses
+import functools
 
 import numpy as np
 
 PAD_MODES = {"nearest": "edge", "reflect": "symmetric", "mirror": "reflect", "wrap": "wrap"}
 BOUNDARIES = "constant", *PAD_MODES
+
+einsum = functools.partial(np.einsum, optimize=True)  # By matrix products.
 
 
 def widen(x):
@@ -77,21 +80,21 @@ class Layer:
 
     def forward(self, x, w):
         x, w = self._data(x), self._weights(w)
-        terms = (np.einsum("...gi,goi->...go", x[at], w[tap]) for tap, at in self._windows())
+        terms = (einsum("...gi,goi->...go", x[at], w[tap]) for tap, at in self._windows())
         return sum(terms).reshape(self.y_shape)
 
     def data_gradient(self, y, w):
         y, w = self._grouped(y), self._weights(w)
         x = self._data(np.zeros(self.x_shape)).astype(np.result_type(y, w))
         for tap, at in self._windows():
-            np.add.at(x, at, np.einsum("...go,goi->...gi", y, w[tap]))
+            np.add.at(x, at, einsum("...go,goi->...gi", y, w[tap]))
         return x[(slice(None), *map(slice, self.sizes))].reshape(self.x_shape)
 
     def weight_gradient(self, x, y):
         x, y = self._data(x), self._grouped(y).reshape(-1, self.groups, self.outputs)
         w = self._weights(np.zeros(self.w_shape)).astype(np.result_type(x, y))
         for tap, at in self._windows():
-            w[tap] = np.einsum("pgi,pgo->goi", x[at].reshape(-1, self.groups, self.inputs), y)
+            w[tap] = einsum("pgi,pgo->goi", x[at].reshape(-1, self.groups, self.inputs), y)
         return w.reshape(self.w_shape)
 
 

@@ -4,20 +4,52 @@ import dataclasses
 
 import jax
 import numpy as np
+import pytest
 from jax import lax
 
 from jaxgpuops.convolution.kernels import Pass
 from jaxgpuops.convolution.layer import Layer
+from pallas_kernels import team
 from pallas_kernels.convolution.problem import Axis
 from pallas_kernels.dense import plan
-from tests.conv_oracle import random_layer
+from tests import conv_oracle
 from tests.helpers import whole_numbers
 
 CHANNELS = 1, 3, 4, 8, 13, 16, 24, 40, 64, 64, 72, 100, 128, 136, 200
+ROLES = "y", "x", "w"
+
+on_hopper = pytest.mark.skipif(
+    not team.Target(team.present_device() or team.ASSUMED_DEVICE).has_tensor_cores,
+    reason="these kernels are for sm_90",
+)
+
+
+def square(batch, side, inputs, outputs, taps, stride=1, dilation=1, rank=2):
+    """The same along every axis, and padded by half its filter."""
+    pad = taps // 2 * dilation
+    axes = (n * rank for n in [(side,), (taps,), (stride,), (dilation,), ((pad, pad),), (1,)])
+    return conv_oracle.Layer(batch, 1, inputs, outputs, *axes)
+
+
+REAL_LAYERS = {
+    "3x3": (square(8, 56, 64, 64, 3), "bfloat16"),
+    "deep": (square(16, 14, 256, 256, 3), "float16"),
+    "pointwise": (square(8, 56, 64, 256, 1), "bfloat16"),
+    "shortcut": (square(8, 28, 256, 512, 1, stride=2), "bfloat16"),
+    "strided": (square(8, 56, 128, 128, 3, stride=2), "bfloat16"),
+    "first": (square(3, 224, 3, 64, 7, stride=2), "bfloat16"),
+    "tf32": (square(8, 28, 128, 128, 3), "float32"),
+    "odd": (square(7, 31, 37, 53, 3), "bfloat16"),
+    "dilated": (square(3, 40, 96, 160, 3, dilation=12), "bfloat16"),
+    "7x7": (square(3, 32, 72, 72, 7), "bfloat16"),
+    "1d": (square(3, 3000, 80, 200, 5, rank=1), "float16"),
+    "3d": (square(1, 24, 64, 64, 3, rank=3), "bfloat16"),
+    "27 phases": (square(2, 30, 32, 64, 3, stride=3, rank=3), "bfloat16"),
+}
 
 
 def dense_layer(rng, general=False):
-    layer = random_layer(rng, general)
+    layer = conv_oracle.random_layer(rng, general)
     while (inputs := int(rng.choice(CHANNELS))) * (outputs := int(rng.choice(CHANNELS))) < 64:
         pass
     batch = int(rng.choice([1, 2, 3, 5, 9]))
@@ -56,3 +88,22 @@ def random_pass(rng, role):
     else:
         expected = layer.forward(x, w[0]) if role == "y" else layer.data_gradient(y, w[0])
     return case, (expected + (0 if bias is None else bias[0].astype(float))).astype(result_type)
+
+
+def random_plan(rng, case, choices):
+    """On a GPU of few cores, a team takes several tiles even of a small problem."""
+    device = dataclasses.replace(team.ASSUMED_DEVICE, cores=int(rng.choice([1, 2, 3, 7])))
+    tilings = plan.ranked(case.dense_problem(), device)[:choices]
+    return plan.Plan(tilings[rng.integers(len(tilings))])
+
+
+def as_function(case, chosen):
+    """A function that runs this plan, and its operands."""
+    known = {name: array for name, array in case.arrays.items() if name != case.role}
+
+    def f(first, second, bias=None):
+        arrays = {**case.arrays, **dict(zip(known, (first, second), strict=True))}
+        traced = dataclasses.replace(case, arrays=arrays, bias=bias)
+        return traced.run(chosen, team.Target(chosen.tiling.device))
+
+    return f, [*known.values(), *([] if case.bias is None else [case.bias])]

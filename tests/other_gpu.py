@@ -3,6 +3,7 @@
 import sys
 
 import jax
+import jax.numpy as jnp
 from jax.experimental.mosaic.gpu import core, utils
 
 import jaxgpuops as jgo
@@ -15,7 +16,9 @@ def everything(x, small, large):
     x = jgo.expmh(jgo.convolve(x, large, "same").reshape(-1, 3, 3))
     images, weights = x.reshape(25, 30, 30, 4).astype("bfloat16"), small[:4, :, None, None]
     y, transpose = jax.vjp(jgo.conv, images, weights.astype("bfloat16"))
-    return jgo.eigh(x.reshape(-1, 20, 20)), transpose(y)
+    dense = jnp.tile(weights, (4, 1, 3, 4)).astype("bfloat16")  # Hopper's kernel would not compile.
+    wide = [jgo.conv(y, dense, implementation=how) for how in ("auto", "pallas")]
+    return jgo.eigh(x.reshape(-1, 20, 20)), transpose(y), wide
 
 
 if __name__ == "__main__":

@@ -74,11 +74,12 @@ def test_auto_lowers_to_the_reference_elsewhere(platform):
         ((64, 31, 31, 1), np.float16, "global"),
         ((64, 3, 3, 32), np.float16, "reference"),
         ((128, 3, 3, 16), np.float16, "global"),
-        ((64, 3, 3, 64), np.float32, "reference"),
+        ((64, 3, 3, 64), np.float32, "implicit_gemm"),
+        ((64, 1, 1, 64), np.float32, "reference"),
         ((64, 3, 3, 64), np.int8, "global"),
     ],
 )
-def test_auto_leaves_dense_layers_of_floats_to_lax(weights, dtype, kernel):
+def test_auto_leaves_to_lax_the_layers_that_it_is_as_fast_on(weights, dtype, kernel):
     operands = array(64, 56, 56, 64, dtype=dtype), array(*weights, dtype=dtype)
     assert jgo.explain(jgo.conv, *operands, device="H100")[0].kernel == kernel
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from jaxgpuops.cli.main import main
 from jaxgpuops.cli.orientation import analyse, pad_into_batch
-from jaxgpuops.cli.rows import convnext, convolution, eigen, filtering
+from jaxgpuops.cli.rows import convnext, convolution, dense, eigen, filtering
 from pallas_kernels import team
 
 
@@ -88,6 +88,7 @@ def test_the_benchmarks_error_check_passes_right_answers_only(x64):
     [
         (convolution.Layer((2, 7, 6, 8), (3, 2), "float32", width=2, dilation=2), "by_lax"),
         (convolution.Layer((2, 9, 3), (4,), "float32", causal=True), "by_slices"),
+        (convolution.Layer((2, 7, 6, 3), (3, 2), "float32", 3, outputs=5, stride=2), "by_lax"),
     ],
 )
 def test_the_benchmarks_conv_error_checks_pass_right_answers_only(layer, peer, x64):
@@ -97,6 +98,12 @@ def test_the_benchmarks_conv_error_checks_pass_right_answers_only(layer, peer, x
             for f in (row.ours, *row.peers.values()):
                 assert row.error(f(*row.operands)) < 1e-5 < row.error(1.01 * f(*row.operands))
         assert layer.products == rows[0].ours(*map(jax.numpy.ones_like, rows[0].operands)).sum()
+
+
+def test_the_benchmark_has_the_23_distinct_layers_of_resnet_50():
+    layers = dense.resnet_layers(1)
+    assert len(layers) == 23
+    assert (layers[0].shapes[2], layers[-2].shapes[0]) == ((1, 112, 112, 64), (1, 7, 7, 2048))
 
 
 def test_the_benchmarks_training_step_agrees_with_lax(x64):

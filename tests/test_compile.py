@@ -1,5 +1,6 @@
 """Every kernel compiles to machine code for sm_90, with or without a GPU."""
 
+import dataclasses
 import functools
 import importlib.util
 import itertools
@@ -10,10 +11,12 @@ import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 import jaxgpuops as jgo
 from pallas_kernels import team
+from tests.dense_cases import REAL_LAYERS, ROLES, as_function, random_pass, random_plan
 from tests.offline import compile_for_gpu
 from tests.test_conv_values import all_passes, depthwise
 
@@ -95,6 +98,37 @@ def test_all_passes_of_a_layer_need_less_memory_than_its_data(taps, dtypes, x64)
     assert used < 2 * math.prod(layer.x_shape) * jax.numpy.dtype(dtypes[-1]).itemsize
 
 
+@pytest.mark.parametrize(
+    ("layer", "dtype"),
+    [
+        pytest.param(*case, id=name, marks=[] if name in ("3x3", "tf32") else pytest.mark.slow)
+        for name, case in REAL_LAYERS.items()
+    ],
+)
+def test_each_pass_of_a_dense_layer_needs_less_memory_than_its_arrays(layer, dtype):
+    """So none of them writes out its windows."""
+    layer = dataclasses.replace(layer, batch=16 * layer.batch)
+    arrays = (math.prod(layer.x_shape) + math.prod(layer.y_shape)) * jax.numpy.dtype(dtype).itemsize
+    for which in range(3):
+
+        def one_pass(*operands, which=which, **options):
+            return all_passes(*operands, **options)[which]
+
+        used = temporary_bytes(one_pass, *layer_operands(layer, dtype), **layer.options)
+        assert used < arrays * (1 if layer.outputs % 8 == 0 else 2)  # Odd channels are padded.
+
+
+@pytest.mark.parametrize("role", ROLES)
+@pytest.mark.parametrize("seed", range(4))
+def test_a_random_tiling_of_a_dense_layer(seed, role):
+    rng = np.random.default_rng([seed, ROLES.index(role), 2])
+    case, _ = random_pass(rng, role)
+    f, operands = as_function(case, random_plan(rng, case, 300))
+    with team.kernel_settings():
+        compiled = compile_for_gpu(f, *((x.shape, x.dtype) for x in operands))
+    assert "mosaic_gpu" in compiled.as_text()
+
+
 @pytest.mark.parametrize("boundary", ["constant", "wrap"])
 @pytest.mark.parametrize("dtype", ["bool", "int8", "bfloat16"])
 def test_a_layer_makes_no_padded_copy(dtype, boundary):
@@ -171,5 +205,5 @@ def test_other_supported_gpus(name):
     environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
     assert (
         subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1]).strip()
-        == b"10 kernels"
+        == b"11 kernels"
     )

@@ -15,7 +15,7 @@ from jaxgpuops.cli import timing
 from jaxgpuops.cli.errors import CommandError, check_writable
 from jaxgpuops.cli.info import versions
 from jaxgpuops.cli.rows import FAMILIES
-from jaxgpuops.cli.rows.row import Row
+from jaxgpuops.cli.rows.row import Row, Total
 from pallas_kernels import team
 
 NEAR_FLOOR = 1.25  # A row this close to its floor has met its target, whatever the peer does.
@@ -25,7 +25,7 @@ FIRST_CALL_LIMIT_S = 5
 @dataclasses.dataclass(frozen=True)
 class Ceilings:
     bytes_per_ms: float  # Read plus written, in a large copy.
-    products_per_ms: Mapping[str, float]  # Multiply-adds by dtype, at the highest clock.
+    products_per_ms: Mapping[str, float]  # Multiply-adds by dtype or unit, at the highest clock.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,10 +52,9 @@ def _ceilings(gpu: team.Device) -> Ceilings:
     single, double = {(8, 0): (64, 32), (9, 0): (128, 64), (10, 0): (128, 64)}.get(
         gpu.capability, (128, 2)
     )
-    rates = {
-        "float32": single * gpu.cores * cycles_per_ms,
-        "float64": double * gpu.cores * cycles_per_ms,
-    }
+    # Only Hopper's tensor cores have kernels, so theirs are the rates on every GPU.
+    units = {"float32": single, "float64": double, "16-bit tensor": 2048, "32-bit tensor": 1024}
+    rates = {unit: count * gpu.cores * cycles_per_ms for unit, count in units.items()}
     return Ceilings(2 * x.nbytes / timing.measure(jnp.invert, x).kernel_ms, rates)
 
 
@@ -70,14 +69,15 @@ def _measure(row: Row, ceilings: Ceilings, earlier: Mapping[str, Result]) -> Res
         peers[label] = earlier[name].ms
     floor = row.bytes_moved / ceilings.bytes_per_ms
     if row.products:
-        rate = ceilings.products_per_ms[team.sum_type(row.operands[0].dtype).name]
+        rate = ceilings.products_per_ms[row.unit or team.sum_type(row.operands[0].dtype).name]
         floor = max(floor, row.products / rate)
     peers = peers or {"the floor": floor}
     peer = min(peers, key=peers.__getitem__)
     speedup = peers[peer] / ours.kernel_ms
     own_bytes = sum(x.nbytes for x in jax.tree.leaves((row.operands, ours.result)))
+    near_floor = ours.kernel_ms <= NEAR_FLOOR * floor
     met = {
-        "speed": speedup >= row.target or ours.kernel_ms <= NEAR_FLOOR * floor,
+        "speed": speedup >= row.target or (near_floor and not row.strict),
         "first call": row.whole_program or ours.first_call_s < FIRST_CALL_LIMIT_S,
         "memory": row.whole_program or ours.temporary_bytes < own_bytes,
     }
@@ -95,6 +95,27 @@ def _measure(row: Row, ceilings: Ceilings, earlier: Mapping[str, Result]) -> Res
         first_call_s=ours.first_call_s,
         temporary_bytes=ours.temporary_bytes,
         missed=[limit for limit, holds in met.items() if not holds],
+    )
+
+
+def _add_up(total: Total, earlier: Mapping[str, Result]) -> Result:
+    """Its error, first call and memory are the worst of its rows'."""
+    parts = [earlier[name] for name in total.rows]
+    ms, peer_ms = sum(part.ms for part in parts), sum(part.peer_ms for part in parts)
+    return Result(
+        name=total.name,
+        shape=(),
+        ms=ms,
+        peer=parts[0].peer,
+        peer_ms=peer_ms,
+        peers_ms={parts[0].peer: peer_ms},
+        speedup=peer_ms / ms,
+        target=total.target,
+        floor_ms=sum(part.floor_ms for part in parts),
+        error=max(part.error for part in parts),
+        first_call_s=max(part.first_call_s for part in parts),
+        temporary_bytes=max(part.temporary_bytes for part in parts),
+        missed=["speed"] * (peer_ms / ms < total.target),
     )
 
 
@@ -128,7 +149,10 @@ def run(family: str | None, json_path: Path | None) -> None:
         for name in [family] if family else FAMILIES:
             for row in FAMILIES[name]():
                 print(f"{row.name} ... ", end="", file=sys.stderr, flush=True)
-                results[row.name] = _measure(row, ceilings, results)
+                if isinstance(row, Total):
+                    results[row.name] = _add_up(row, results)
+                else:
+                    results[row.name] = _measure(row, ceilings, results)
                 print(f"{results[row.name].ms:.4f} ms", file=sys.stderr)
 
     print(

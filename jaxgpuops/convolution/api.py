@@ -47,7 +47,8 @@ def conv(
         dilation: The distance between taps, for all spatial axes or for each.
         boundary: What the padding holds: zeros for "constant", or the data repeated by "nearest",
             "reflect", "mirror" or "wrap", with `scipy.ndimage`'s meanings.
-        precision: As in lax. It may allow TF32, which only the reference uses.
+        precision: As in lax. The default allows a dense float32 layer to use TF32, and
+            "highest" doesn't.
         preferred_element_type: The result's type. The default is that of the promoted operands.
             Integers are exact and wrap around.
         implementation: "auto", "pallas", "interpret" or "reference".

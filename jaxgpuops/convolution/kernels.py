@@ -38,8 +38,8 @@ class Pass:
             return None
         if layer.groups == 1:
             if plan := self._dense_plan(team.Target(device)):
-                return None
-            return "lax is faster on a dense layer that our tensor-core kernels can't take"
+                return dense.why_slower(plan.tiling.problem)
+            return "lax is faster on a dense layer that our tensor-core kernels don't take"
         if width > WIDEST_GROUP or self._has_tensor_core_groups():
             return "lax is faster on groups of this width"
         return None
@@ -78,7 +78,7 @@ class Pass:
 
     def _dense_plan(self, target: team.Target) -> dense.Plan | None:
         problem = self.dense_problem() if target.has_tensor_cores else None
-        return problem and dense.plan(problem, target.device)
+        return dense.plan(problem, target.device) if problem else None
 
     def plan(self, target: team.Target) -> Plan | dense.Plan:
         return self._dense_plan(target) or self._lane_plan(target.device)

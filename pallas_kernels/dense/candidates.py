@@ -6,9 +6,10 @@ import math
 from collections.abc import Iterator, Sequence
 
 from pallas_kernels import team
+from pallas_kernels.dense.jobs import Jobs
 from pallas_kernels.dense.problem import SUM_ROWS, WIDEST_SUMS, Problem, Shape
 from pallas_kernels.dense.schedule import Schedule
-from pallas_kernels.dense.tiling import RUN, ForwardTiling, GradientTiling, Jobs, Tiling
+from pallas_kernels.dense.tiling import RUN, ForwardTiling, GradientTiling, Tiling
 
 SPARE_REGISTERS = 32  # That a thread needs beside its sums.
 
@@ -22,7 +23,7 @@ def schedules(problem: Problem) -> list[Schedule]:
 
 
 def _lengths(size: int) -> list[int]:
-    """Each length that divides an axis into fewer tiles than any shorter one does, longest first."""
+    """For each number of tiles along an axis, their least length. The longest is first."""
     lengths = {team.ceil_div(size, team.ceil_div(size, n)) for n in range(1, team.LONGEST_BOX + 1)}
     return sorted(lengths, reverse=True)
 

@@ -1,40 +1,105 @@
+"""Estimates a tiling's time, in cycles of one Hopper core. It serves only to rank tilings.
+
+The constants are fitted to about 2000 timed tilings of 70 layers, on an H100 and an H200.
+"""
+
 import math
+
 from pallas_kernels import team
-from pallas_kernels.dense.tiling import ForwardTiling, GradientTiling, Tiling
-P = {'row': 1.15, 'mis': 1.8, 'srow': 5.45, 'mem': 2010.0, 'lat': 594.0, 'step': 318.0, 's0': 94.2, 's1': 4.99, 's2': 13.2, 'hot': 15.2, 'start': 2060.0, 'end': 16.7, 'pw': 3.44, 'clk': 0.983, 'rowlat': 2.34, 'narrow': 23.3, 'grow': 1.49, 'gstep': 33.3, 'glat': 301.0, 'gstore': 0.0218, 'gstart': 5460.0, 'tf': 0.81, 'tfmix': 0.0704, 'add0': 537.0, 'add1': 0.000571, 'addrow': 1.43, 'one': 0.989, 'gpw': 10.1, 'spill': 0.000509, 'gclk': 0.959, 'smem': 0.0811, 'gsmem': 0.158, 'tfrow': 1.45, 'tfone': 1.0, 'img': 1.29, 'gfloor': 99.0}
-def ov(pw,*t): return sum(x**pw for x in t)**(1/pw)
-def feats(t):
-    p=t.problem; sz=p.dtype.itemsize
-    f=dict(img=t.box[-1]*(len(t.box)>1),cols=t.columns,wg=t.warpgroups,box=math.prod(t.box),pos=math.prod(t.tile),mis=p.data_strides[0 if len(p.axes)==1 else -2]*sz%128>0,sz=sz)
-    data=math.prod(p.data_shape)*len(t.schedule.data_phases)/math.prod(a.stride for a in p.axes)
-    if isinstance(t,ForwardTiling):
-        s=t.schedule
-        f.update(steps=t.steps,taps=[len(l.taps) for l in s.loads],chunks=t.chunks,ph=len(s.loads_by_phase),ins=4*t.depth//p.row,rs=p.result_type.itemsize,
-          lines=math.prod(t.tile)//math.prod(t.line),ds=t.scratch['data_ring'].shape[0],ws=t.scratch['weights_ring'].shape[0],keep=t.keeps_weights,wrows=t.weight_bytes//128,
-          waves=team.ceil_div(t.tiles,t.policy.league_size),bytes=data*sz+math.prod(p.result_shape)*p.result_type.itemsize,wl=p.layer_outputs*p.taps*p.weights_row*sz/128,real=min(p.layer_outputs,t.weight_bytes//128))
-    else:
-        f.update(rows=t.loaded_bytes/128,xrows=len(t.jobs.boxes[0])*math.prod(t.box),st=t.policy.scratch['ring'].shape[0],turns=team.ceil_div(t.tiles,t.splits),waves=team.ceil_div(t.policy.league_size,t.device.cores),
-          splits=t.splits,size=t.gradient_size,ps=t.parts_type.itemsize,bytes=(data+math.prod(p.result_shape))*sz,mix=len({r%1024 for r in t.data_runs})>1)
-    return f
-def ins(c,P): return max(c/2,P['narrow']+c/4)
-def F(f,P):
-    step=ov(P['pw'],P['clk']*2*f['ins']*ins(f['cols'],P),P['step']); m=1+P['mis']*f['mis']
-    loads=len(f['taps'])*f['chunks']; wl=0 if f['keep'] else f['steps']
-    lat=P['lat']+f['box']*P['rowlat']
-    stall=f['chunks']*sum(max(lat-((f['ds']-1)*n-1)*step,0) for n in f['taps'])/f['ds']
-    stall=max(stall,wl*max(P['lat']+f['wrows']*P['rowlat']-(f['ws']-2)*step,0)/f['ws'])
-    stores=f['ph']*f['rs']/2*(P['s0']+P['s1']*f['cols']+P['s2']*f['lines'])
-    cache=(loads*f['box']*m+wl*f['wrows'])*P['row']+f['ph']*f['pos']*f['rs']*P['srow']
-    hot=wl*f['real']*P['hot']*132/f['wl']
-    tile=ov(P['pw'],f['steps']*step+stores+stall+P['smem']*(loads*f['box']+wl*f['wrows'])+P['img']*loads*f['img'],cache,hot)
-    return ov(P['pw'],f['waves']*tile,f['bytes']/P['mem'])+P['start']+f['box']*P['rowlat']+P['end']*f['cols']
-def G(f,P):
-    pr=P['gclk']*f['pos']/16*ins(f['cols'],P) if f['sz']==2 else P['tf']*f['pos']/8*(16+f['cols'])*(1+P['tfmix']*f['mix'])
-    pr=P['gstep']+pr*max(f['wg'],P['one' if f['sz']==2 else 'tfone'])+f['rows']*P['gsmem' if f['sz']==2 else 'tfrow']
-    cache=(f['rows']+f['xrows']*P['mis']*f['mis'])*P['grow']
-    tile=ov(P['gpw'],pr,cache,P['gfloor'],(P['glat']+cache+2*pr)/f['st'])
-    parts=f['splits']*f['size']*4*(f['splits']>1)
-    main=ov(P['gpw'],f['waves']*f['turns']*tile,f['bytes']/P['mem'])+f['waves']*(P['gstart']+cache+f['wg']*64*f['cols']*f['ps']*P['gstore'])
-    return main+(P['add0']+parts*P['add1']+f['splits']*P['addrow']+max(parts-8e6,0)*P['spill'] if parts else 0)
-def forward(t): return F(feats(t),P)
-def gradient(t): return G(feats(t),P)
+from pallas_kernels.dense.problem import SUM_ROWS, SUM_TYPE, Problem
+from pallas_kernels.dense.tiling import RUN, ForwardTiling, GradientTiling, Tiling
+from pallas_kernels.team import ROW_BYTES
+
+MEMORY_BYTES = 2200  # That memory delivers to all cores in a cycle.
+CACHE_SIZE = 25e6  # The half of the L2 cache that is near a core.
+ROW_CYCLES = 1.5  # To load a row from the cache.
+LAUNCH = 4000
+
+
+def _overlapped(*times: float, power: float) -> float:
+    """Nearly the longest: work of about equal length overlaps less, the lower the power."""
+    return sum(time**power for time in times) ** (1 / power)
+
+
+def _instruction(columns: int) -> float:
+    """A product of 32 bytes of each line. A narrow one waits for its 64 rows of shared memory."""
+    return max(columns / 2, 24 + columns / 4)
+
+
+def _row_cycles(problem: Problem, channels: int) -> float:
+    """A row that straddles two lines of the cache takes two requests."""
+    return ROW_CYCLES * (2 if channels * problem.dtype.itemsize % ROW_BYTES else 1)
+
+
+def _memory_bytes(tiling: Tiling) -> float:
+    problem = tiling.problem
+    read = len(tiling.schedule.data_phases) / math.prod(axis.stride for axis in problem.axes)
+    result_type = problem.dtype if problem.role == "w" else problem.result_type
+    data = read * math.prod(problem.data_shape) * problem.dtype.itemsize
+    return data + math.prod(problem.result_shape) * result_type.itemsize
+
+
+def _stalls(tiling: ForwardTiling, step: float, box: float) -> float:
+    """A tile's waits for a ring that can't look far enough ahead to hide a load."""
+    loads, latency = tiling.schedule.loads, 900
+    data, weights = (tiling.scratch[name].shape[0] for name in ("data_ring", "weights_ring"))
+    arrival = latency + box + 330 * (_memory_bytes(tiling) > CACHE_SIZE) / len(loads)
+    late = sum(max(arrival - ((data - 1) * len(load.taps) - 1) * step, 0) for load in loads)
+    weights_late = 0 if tiling.keeps_weights else max(latency - (weights - 2) * step, 0)
+    return max(tiling.chunks * late / data, tiling.steps * weights_late / weights)
+
+
+def forward(tiling: ForwardTiling) -> float:
+    problem, schedule = tiling.problem, tiling.schedule
+    instructions = tiling.warpgroups * 4 * tiling.depth // problem.row
+    bookkeeping = 40 + 80 * any(schedule.halo) + 70 * (not tiling.keeps_weights)
+    step = _overlapped(instructions * _instruction(tiling.columns), bookkeeping, power=2.4)
+    box = math.prod(tiling.box) * _row_cycles(problem, problem.pixel)
+
+    positions, lines = math.prod(tiling.tile), math.prod(tiling.tile) // math.prod(tiling.line)
+    rounds = len(schedule.loads_by_phase) * problem.result_type.itemsize / 2
+    computing = tiling.steps * step + rounds * (80 + 3 * tiling.columns + 8 * lines)
+
+    weight_rows = 0 if tiling.keeps_weights else tiling.steps * tiling.weight_bytes // ROW_BYTES
+    copying = len(schedule.loads) * tiling.chunks * box + weight_rows * ROW_CYCLES
+    copying += 12 * rounds * positions
+    # Every core asks for the same weights, and few of them lie in few slices of the cache.
+    all_rows = problem.outputs * problem.taps * problem.inputs / problem.row
+    present = min(problem.outputs / (SUM_ROWS * tiling.channel_groups), 1)
+    queueing = 13 * tiling.device.cores * present * weight_rows / all_rows
+
+    tile = _overlapped(computing + _stalls(tiling, step, box / 2), copying, queueing, power=2.4)
+    tiles = team.ceil_div(tiling.tiles, tiling.policy.league_size)
+    memory = _memory_bytes(tiling) / MEMORY_BYTES
+    return LAUNCH + _overlapped(tiles * tile, memory, power=2.4) + 11 * tiling.columns
+
+
+def _gradient_products(tiling: GradientTiling) -> float:
+    """Of one warpgroup, for one tile."""
+    runs = math.prod(tiling.tile) // RUN
+    if tiling.problem.dtype != SUM_TYPE:
+        return runs / 2 * _instruction(tiling.columns)
+    # TF32 goes through registers, and rows that two taps share are loaded once.
+    shifts = [block * tiling.block_distance for block in range(tiling.jobs.blocks)]
+    loaded = {run + shift for run in tiling.data_runs for shift in shifts}
+    return 0.7 * runs * (16 + tiling.columns) + 14 * len(loaded)
+
+
+def gradient(tiling: GradientTiling) -> float:
+    problem, policy = tiling.problem, tiling.policy
+    data_rows = len(tiling.jobs.boxes[0]) * math.prod(tiling.box)
+    cotangent_rows = tiling.cotangent_boxes * math.prod(tiling.tile)
+    computing = 20 + tiling.warpgroups * _gradient_products(tiling)
+    computing += 0.15 * (data_rows + cotangent_rows)
+    copying = data_rows * _row_cycles(problem, problem.pixel)
+    copying += cotangent_rows * _row_cycles(problem, problem.outputs)
+    # A stage is loaded, multiplied, and released one product late.
+    lap = (660 if _memory_bytes(tiling) > CACHE_SIZE else 200) + copying + 2 * computing
+    tile = _overlapped(computing, copying, lap / policy.scratch["ring"].shape[0], 200, power=15)
+
+    waves = team.ceil_div(policy.league_size, tiling.device.cores)
+    turns = waves * team.ceil_div(tiling.tiles, tiling.splits)
+    storing = tiling.warpgroups * tiling.columns * tiling.parts_type.itemsize
+    summing = _overlapped(turns * tile, _memory_bytes(tiling) / MEMORY_BYTES, power=15)
+    adding = LAUNCH + 4 * tiling.splits * tiling.gradient_size / 1500 if tiling.splits > 1 else 0
+    return summing + waves * (LAUNCH + copying + storing) + adding

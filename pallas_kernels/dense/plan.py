@@ -15,7 +15,8 @@ from pallas_kernels.dense.tiling import ForwardTiling, GradientTiling
 
 TYPES = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32)))
 FEWEST_WEIGHTS = 64  # At a tap. With fewer, under a sixteenth of the smallest product is of use.
-MOST_TAPS = 1024  # The planner lists them all.
+MOST_TAPS = 1024  # The planner lists them all,
+MOST_BLOCKS = 8192  # and so it does the rows of inputs at each tap.
 MOST_VIEWS = 28  # Each takes 128 bytes of a launch's 4 KiB of arguments.
 LARGEST_INDEX = 2**30
 
@@ -51,6 +52,7 @@ def takes(problem: Problem) -> bool:
         and 1 <= len(axes) <= 3
         and not any(axis.repeats_data or (axis.spread > 1 and problem.role == "w") for axis in axes)
         and problem.taps <= MOST_TAPS
+        and problem.taps * team.ceil_div(problem.inputs, problem.row) <= MOST_BLOCKS
         and math.prod(axis.spread for axis in axes) <= MOST_VIEWS
     ):
         return False
@@ -59,8 +61,7 @@ def takes(problem: Problem) -> bool:
     extents = [
         *(abs(offset) for load in schedule.loads for offset in load.offset),
         *(size for view in views for size in view.shape),
-        math.prod(schedule.sizes) * team.ceil_div(problem.outputs, 64) // 64,
-        problem.outputs * problem.taps * problem.weights_row,
+        math.prod(problem.result_shape) // 1024,  # More than its tiles.
     ]
     return (
         bool(schedule.loads)
@@ -68,6 +69,21 @@ def takes(problem: Problem) -> bool:
         and all(min(view.shape) > 0 and max(view.strides) < 2**38 for view in views)
         and max(extents) < LARGEST_INDEX
     )
+
+
+def why_slower(problem: Problem) -> str | None:
+    """Why "auto" should leave to lax a problem that the kernels take, if it should."""
+    axes = problem.layer_axes
+    # Our lead comes from reusing a box across taps. Without that, we measure 0.75 to 1.25 of lax,
+    # except on few inputs and on spread data, which cuDNN is slow on.
+    meetings = math.prod(axis.taps / axis.stride for axis in axes)
+    if meetings < 3 and not problem.folded and all(axis.spread == 1 for axis in axes):
+        return "lax is about as fast where each pixel meets fewer than three taps"
+    # Such a layer has few tiles, each with a long sum: 0.8 to 1.15 of lax's speed.
+    positions = problem.batch * math.prod(axis.outputs for axis in axes)
+    if len(axes) < 3 and positions < min(problem.layer_inputs, problem.layer_outputs):
+        return "lax is faster on fewer positions than channels"
+    return None
 
 
 def ranked(problem: Problem, device: team.Device) -> list[ForwardTiling] | list[GradientTiling]:

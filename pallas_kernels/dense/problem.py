@@ -22,6 +22,7 @@ from pallas_kernels.convolution.problem import Axis
 
 Shape = tuple[int, ...]
 
+ALIGNMENT = 16  # In bytes, of all that the copy engine addresses.
 SUM_ROWS = 64  # The output channels of one warpgroup's sums.
 WARP_ROWS = 16
 WIDEST_SUMS = 256
@@ -47,14 +48,15 @@ class Problem:
     def folded(self) -> bool:
         last, pixel_bytes = self.layer_axes[-1], self.layer_inputs * self.dtype.itemsize
         # Folding copies the data, which is free where its channels need padding anyway.
-        narrow = pixel_bytes <= (team.ROW_BYTES // 2 if pixel_bytes % 16 else 16)
-        return narrow and last.taps > 1 and last.dilation == last.spread == 1
+        narrow = pixel_bytes <= (team.ROW_BYTES // 2 if pixel_bytes % ALIGNMENT else ALIGNMENT)
+        little_padding = last.low + last.high <= last.size + 2 * last.taps
+        return narrow and little_padding and last.taps > 1 and last.dilation == last.spread == 1
 
     @functools.cached_property
     def pixel(self) -> int:
         """The inputs, padded. Only the pixels at which a folded window starts must be aligned."""
         step = self.dtype.itemsize * (self.layer_axes[-1].stride if self.folded else 1)
-        return team.round_up(self.layer_inputs, 16 // math.gcd(step, 16))
+        return team.round_up(self.layer_inputs, ALIGNMENT // math.gcd(step, ALIGNMENT))
 
     @functools.cached_property
     def inputs(self) -> int:
@@ -63,17 +65,17 @@ class Problem:
     @functools.cached_property
     def outputs(self) -> int:
         dtype = self.dtype if self.role == "w" else self.result_type
-        return team.round_up(self.layer_outputs, 16 // dtype.itemsize)
+        return team.round_up(self.layer_outputs, ALIGNMENT // dtype.itemsize)
 
     @property
     def weights_row(self) -> int:
         """From one tap's weights to the next's."""
-        return team.round_up(self.inputs, 16 // self.dtype.itemsize)
+        return team.round_up(self.inputs, ALIGNMENT // self.dtype.itemsize)
 
     @property
     def reverses_weights(self) -> bool:
         """Whether the kernel itself flips and transposes the weights of the layer it reverses."""
-        aligned = self.layer_outputs * self.dtype.itemsize % 16 == 0
+        aligned = self.layer_outputs * self.dtype.itemsize % ALIGNMENT == 0
         return self.role == "x" and self.dtype.itemsize == 2 and aligned and not self.folded
 
     @functools.cached_property
@@ -100,7 +102,8 @@ class Problem:
         """The pixels along the padded data's last axis."""
         last = self.layer_axes[-1]
         if self.folded:
-            return team.round_up((last.outputs - 1) * last.stride + last.taps, last.stride)
+            aligned = ALIGNMENT // math.gcd(self.pixel * self.dtype.itemsize, ALIGNMENT)
+            return team.round_up((last.outputs - 1) * last.stride + last.taps, aligned)
         return last.size
 
     @property

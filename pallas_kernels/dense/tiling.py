@@ -7,13 +7,13 @@ row of shared memory, so a tap's shift is a number of rows.
 import dataclasses
 import functools
 import math
-from typing import NamedTuple
 
 import numpy as np
 
 from pallas_kernels import team
+from pallas_kernels.dense.jobs import Jobs
 from pallas_kernels.dense.problem import SUM_ROWS, SUM_TYPE, Problem, Shape
-from pallas_kernels.dense.schedule import Load, Schedule
+from pallas_kernels.dense.schedule import Schedule
 from pallas_kernels.team import KIB, ROW_BYTES
 
 RUN = 8  # The tensor cores take rows in runs of this many.
@@ -161,79 +161,6 @@ class ForwardTiling(Tiling):
         teams = min(self.tiles, self.device.cores)
         teams -= teams % self.channel_tiles if self.keeps_weights else 0
         return team.TeamPolicy(teams, threads, self.scratch)
-
-
-class Strip(NamedTuple):
-    """One warpgroup's part of a weight gradient: blocks of a row of inputs at one tap each."""
-
-    boxes: tuple[tuple[int, int], ...]  # Those it reads: (a load's number, the first input).
-    shift: Shape  # Of its first block, in its first box.
-    blocks: tuple[tuple[int, int], ...]  # (tap, first input). Past the last tap, nothing is stored.
-
-
-@dataclasses.dataclass(frozen=True)
-class Jobs:
-    """Deals a weight gradient's blocks into strips, and those into the jobs of teams.
-
-    A strip's blocks must be evenly spaced in shared memory. They are taps along the last axis that
-    has a halo, or with no halo they are whole boxes.
-    """
-
-    schedule: Schedule
-    blocks: int  # In a strip.
-    strips: int  # In a job.
-
-    @functools.cached_property
-    def axis(self) -> int | None:
-        return max((a for a, rows in enumerate(self.schedule.halo) if rows), default=None)
-
-    def _lines_of_taps(self, load: Load) -> list[list[int]]:
-        lines: dict[Shape, list[int]] = {}
-        for i, tap in enumerate(load.taps):
-            lines.setdefault(tap.shift[: self.axis], []).append(i)
-        return list(lines.values())
-
-    def _lines(self) -> list[list[tuple[int, int, int]]]:
-        """Runs of evenly spaced blocks, each a load's number, an input, and one of its taps."""
-        problem, loads = self.schedule.problem, list(enumerate(self.schedule.loads))
-        firsts = range(0, problem.inputs, problem.row)
-        if self.axis is None:
-            return [[(number, first, 0) for number, _ in loads for first in firsts]]
-        return [
-            [(number, first, i) for i in line]
-            for first in firsts
-            for number, load in loads
-            for line in self._lines_of_taps(load)
-        ]
-
-    @functools.cached_property
-    def longest_line(self) -> int:
-        return max(map(len, self._lines()))
-
-    @functools.cached_property
-    def all(self) -> list[list[Strip]]:
-        strips, loads, unused = [], self.schedule.loads, (self.schedule.problem.taps, 0)
-        for line in self._lines():
-            for start in range(0, len(line), self.blocks):
-                # The last strip steps back, so that it stays within the line's boxes.
-                first = max(min(start, len(line) - self.blocks), 0)
-                piece = line[first : first + self.blocks]
-                taps = [loads[number].taps[i] for number, _, i in piece]
-                blocks = [unused] * self.blocks
-                for b in range(start - first, len(piece)):
-                    blocks[b] = taps[b].number, piece[b][1]
-                boxes = tuple(dict.fromkeys(block[:2] for block in piece))
-                strips.append(Strip(boxes, taps[0].shift, tuple(blocks)))
-        idle = strips[-1]._replace(blocks=(unused,) * self.blocks)
-        strips += [idle] * (-len(strips) % self.strips)
-        return [strips[i : i + self.strips] for i in range(0, len(strips), self.strips)]
-
-    @functools.cached_property
-    def boxes(self) -> list[list[tuple[int, int]]]:
-        """What each job loads. Repeats make the lists equally long."""
-        boxes = [list(dict.fromkeys(b for strip in job for b in strip.boxes)) for job in self.all]
-        most = max(map(len, boxes))
-        return [each + each[-1:] * (most - len(each)) for each in boxes]
 
 
 @dataclasses.dataclass(frozen=True)

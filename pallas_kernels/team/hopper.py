@@ -44,7 +44,7 @@ def _words(values: Sequence[Value]) -> list[Value]:
     return [jnp.asarray(value).astype(np.int32) for value in values]
 
 
-def _issue(instruction: Callable[..., None], *values: Value) -> None:
+def _issue(instruction: Callable[..., Any], *values: Value) -> None:
     in_each_thread(lambda *words: instruction(*(word for (word,) in words)), *_words(values))
 
 

@@ -1,11 +1,16 @@
 """What the benchmark measures."""
 
-from jaxgpuops.cli.rows import convnext, convolution, eigen, filtering, padding
+from collections.abc import Callable, Iterable
 
-FAMILIES = {
+from jaxgpuops.cli.rows import convnext, convolution, dense, eigen, filtering, padding
+from jaxgpuops.cli.rows.row import Row, Total
+
+FAMILIES: dict[str, Callable[[], Iterable[Row | Total]]] = {
     "correlate": filtering.correlate_rows,
     "conv": convolution.conv_rows,
     "convnext": convnext.step_rows,
+    "dense": dense.dense_rows,
+    "resnet": dense.resnet_rows,
     "eigh": eigen.eigh_rows,
     "eigh-sizes": eigen.size_rows,
     "padding": padding.padding_rows,

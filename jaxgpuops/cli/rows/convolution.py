@@ -1,4 +1,4 @@
-"""The benchmark's rows for depthwise and grouped layers."""
+"""The benchmark's rows for any layer, and its depthwise and grouped ones."""
 
 import functools
 import math
@@ -10,13 +10,14 @@ import numpy as np
 from jax import lax
 
 import jaxgpuops as jgo
+from jaxgpuops._core.choice import Implementation
 from jaxgpuops.cli.rows.row import Function, Row, by, normal, relative_error
 
 PASSES = "forward", "input gradient", "weight gradient"
 
 
 class Layer(NamedTuple):
-    """One whose result has its input's shape."""
+    """One with "SAME" padding, as in PyTorch, or causal. Only a dense one changes its channels."""
 
     shape: tuple[int, ...]
     taps: tuple[int, ...]
@@ -24,10 +25,20 @@ class Layer(NamedTuple):
     width: int = 1  # Of a group.
     dilation: int = 1
     causal: bool = False
+    outputs: int | None = None  # Of a dense layer.
+    stride: int = 1
+    implementation: Implementation = "auto"
 
     def __str__(self) -> str:
-        notes = [f", groups of {self.width}"] * (self.width > 1) + [", causal"] * self.causal
-        notes += [f", dilation {self.dilation}"] * (self.dilation > 1)
+        notes = [
+            f" to {self.outputs}"
+            if self.outputs
+            else f", groups of {self.width}" * (self.width > 1),
+            ", causal" * self.causal,
+            f", dilation {self.dilation}" * (self.dilation > 1),
+            f", stride {self.stride}" * (self.stride > 1),
+            f", {self.implementation}" * (self.implementation != "auto"),
+        ]
         return f"conv {by(self.shape)} by {by(self.taps)} {self.dtype}{''.join(notes)}"
 
     @property
@@ -36,26 +47,37 @@ class Layer(NamedTuple):
         return [(n, 0) if self.causal else (n // 2, n - n // 2) for n in reaches]
 
     @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        """Of x, w and y."""
+        batch, *sizes, channels = self.shape
+        outputs, sizes = self.outputs or channels, [-(-size // self.stride) for size in sizes]
+        return [self.shape, (outputs, *self.taps, self.width), (batch, *sizes, outputs)]
+
+    @property
     def products(self) -> int:
         """Those that meet data, and not padding."""
-        count = self.shape[0] * self.shape[-1] * self.width
+        count = self.shape[0] * (self.outputs or self.shape[-1]) * self.width
         for size, taps, (low, _) in zip(self.shape[1:], self.taps, self.padding, strict=False):
-            count *= sum(max(size - abs(tap * self.dilation - low), 0) for tap in range(taps))
+            places = (
+                np.arange(0, size, self.stride)[:, None] + np.arange(taps) * self.dilation - low
+            )
+            count *= int(np.count_nonzero((places >= 0) & (places < size)))
         return count
 
     def by_us(self, x: jax.Array, w: jax.Array) -> jax.Array:
-        return jgo.conv(x, w, padding=self.padding, dilation=self.dilation)
+        geometry: Any = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
+        return jgo.conv(x, w, **geometry, implementation=self.implementation)
 
     def by_lax(self, x: jax.Array, w: jax.Array) -> jax.Array:
         channels_last, rank = (0, x.ndim - 1, *range(1, x.ndim - 1)), len(self.taps)
         return lax.conv_general_dilated(
             x,
             w,
-            [1] * rank,
+            [self.stride] * rank,
             self.padding,
             rhs_dilation=[self.dilation] * rank,
             dimension_numbers=lax.ConvDimensionNumbers(*[channels_last] * 3),
-            feature_group_count=x.shape[-1] // self.width,
+            feature_group_count=x.shape[-1] // w.shape[-1],
         )
 
     def by_slices(self, x: jax.Array, w: jax.Array) -> jax.Array:
@@ -76,29 +98,35 @@ def _pass(name: str, f: Function) -> Function:
 
 
 def _error(layer: Layer, name: str, operands: list[jax.Array], result: jax.Array) -> float:
-    """Of the last group, from float64 on the CPU."""
-    x, w, y = operands
-    group = slice(-layer.width, None)
-    exact = [np.asarray(a, np.float64) for a in (x[..., group], w[group], y[..., group])]
+    """Of a part, from float64 on the CPU: the last group, or a dense layer's last channels."""
+    every, last = slice(None), slice(-(2 if layer.outputs else layer.width), None)
+    images = every if name == PASSES[2] else slice(-1, None)
+    inputs = every if layer.outputs and name == PASSES[0] else last
+    outputs = every if layer.outputs and name == PASSES[1] else last
+    weights = outputs, ..., inputs if layer.outputs else every
+    x, w, y = parts = (images, ..., inputs), weights, (images, ..., outputs)
+    exact = [np.asarray(a[part], np.float64) for a, part in zip(operands, parts, strict=True)]
     with jax.default_device(jax.devices("cpu")[0]):
-        expected = _pass(name, layer.by_lax)(*exact)
-    return relative_error(result[group] if name == PASSES[2] else result[..., group], expected)
+        expected = np.asarray(_pass(name, layer.by_lax)(*exact))
+    return relative_error(np.asarray(result[(y, x, w)[PASSES.index(name)]]), expected)
 
 
 def rows_for_layer(layer: Layer, targets: tuple[float, ...], **peers: Function) -> Iterator[Row]:
     """With no peers, the targets are beside the floor."""
-    shapes = layer.shape, (layer.shape[-1], *layer.taps, layer.width), layer.shape
-    operands = [normal(shape, layer.dtype, seed) for seed, shape in enumerate(shapes)]
+    operands = [normal(shape, layer.dtype, seed) for seed, shape in enumerate(layer.shapes)]
+    x, w, y = (array.nbytes for array in operands)
+    read = math.prod(min(taps / layer.stride, 1) for taps in layer.taps)  # A stride may skip some.
     for name, target in zip(PASSES, targets, strict=True):
         yield Row(
             f"{layer}, {name}",
             _pass(name, layer.by_us),
             operands,
             functools.partial(_error, layer, name, operands),
-            bytes_moved=sum(array.nbytes for array in operands),
+            bytes_moved=(x if name == PASSES[1] else int(x * read)) + w + y,
             target=target,
             peers={key: _pass(name, functools.partial(f, layer)) for key, f in peers.items()},
             products=layer.products,
+            unit=f"{8 * operands[0].dtype.itemsize}-bit tensor" if layer.outputs else None,
         )
 
 

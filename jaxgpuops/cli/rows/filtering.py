@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 import jaxgpuops as jgo
-from jaxgpuops.cli.rows.row import Function, Row, by, normal
+from jaxgpuops.cli.rows.row import Function, Row, by, normal, relative_error
 
 
 def _lax_convolution(x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -31,14 +31,12 @@ def _shifted_slices(x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _distance_from_fft(result: jax.Array, extended: jax.Array, kernel: jax.Array) -> jax.Array:
-    """From the valid correlation by a float64 FFT, in which nothing that is kept wraps around."""
+def _by_fft(extended: jax.Array, kernel: jax.Array) -> jax.Array:
+    """The valid correlation by a float64 FFT, in which nothing that is kept wraps around."""
     kernel = kernel.reshape((1,) * (extended.ndim - kernel.ndim) + kernel.shape)
     data, taps = (jnp.fft.rfftn(x.astype(np.float64), extended.shape) for x in (extended, kernel))
     valid = tuple(slice(n - k + 1) for n, k in zip(extended.shape, kernel.shape, strict=True))
-    expected = jnp.fft.irfftn(data * taps.conj(), extended.shape)[valid].reshape(result.shape)
-    difference = result.astype(np.float64) - expected
-    return jnp.linalg.norm(difference.ravel()) / jnp.linalg.norm(expected.ravel())
+    return jnp.fft.irfftn(data * taps.conj(), extended.shape)[valid]
 
 
 def rows_for_filter(
@@ -64,7 +62,7 @@ def rows_for_filter(
             name,
             ours,
             operands,
-            lambda result: float(_distance_from_fft(result, data, filter)),
+            lambda result: relative_error(result, _by_fft(data, filter).reshape(result.shape)),
             bytes_moved=x.nbytes + y.nbytes + kernel.nbytes,
             products=y.size * kernel.size,
             **target,

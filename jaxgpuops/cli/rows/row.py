@@ -23,8 +23,19 @@ class Row:
     # A row with neither is compared with its floor.
     baseline: tuple[str, str] | None = None
     products: int = 0
+    unit: str | None = None  # What multiplies them, if not the lanes in the operands' sum type.
+    strict: bool = False  # Whether it must meet its target even when it is near its floor.
     in_place: bool = False
     whole_program: bool = False  # Its memory and its first call are then XLA's, and not judged.
+
+
+@dataclasses.dataclass(frozen=True)
+class Total:
+    """The sum of some earlier rows' times, beside the sum of their peers'."""
+
+    name: str
+    rows: Sequence[str]
+    target: float
 
 
 def normal(shape: Sequence[int], dtype: str, seed: int = 0) -> jax.Array:
@@ -36,8 +47,9 @@ def normal(shape: Sequence[int], dtype: str, seed: int = 0) -> jax.Array:
 
 
 def relative_error(result: Any, expected: Any) -> float:
-    result, expected = np.asarray(result, np.float64), np.asarray(expected, np.float64)
-    return float(np.linalg.norm(result - expected) / np.linalg.norm(expected))
+    """In float64, and on the device for arrays that are there. JAX needs 64-bit types on."""
+    result, expected = result.astype(np.float64), expected.astype(np.float64)
+    return float((((result - expected) ** 2).sum() / (expected**2).sum()) ** 0.5)
 
 
 def by(shape: Sequence[int]) -> str:

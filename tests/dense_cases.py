@@ -44,7 +44,7 @@ REAL_LAYERS = {
     "7x7": (square(3, 32, 72, 72, 7), "bfloat16"),
     "1d": (square(3, 3000, 80, 200, 5, rank=1), "float16"),
     "3d": (square(1, 24, 64, 64, 3, rank=3), "bfloat16"),
-    "27 phases": (square(2, 30, 32, 64, 3, stride=3, rank=3), "bfloat16"),
+    "16 phases": (square(2, 60, 32, 64, 5, stride=4), "bfloat16"),
 }
 
 

@@ -17,7 +17,7 @@ TYPES = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32)))
 FEWEST_WEIGHTS = 64  # At a tap. With fewer, under a sixteenth of the smallest product is of use.
 MOST_TAPS = 1024  # The planner lists them all,
 MOST_BLOCKS = 8192  # and so it does the rows of inputs at each tap.
-MOST_VIEWS = 28  # Each takes 128 bytes of a launch's 4 KiB of arguments.
+MOST_VIEWS = 17  # One for each phase of the data and of the result. Each takes 0.2 s to compile.
 LARGEST_INDEX = 2**30
 
 

@@ -1,6 +1,7 @@
 """Random dense layers, and their passes as the kernels take them."""
 
 import dataclasses
+import math
 
 import jax
 import numpy as np
@@ -49,13 +50,17 @@ REAL_LAYERS = {
 
 
 def dense_layer(rng, general=False):
-    layer = conv_oracle.random_layer(rng, general)
-    while (inputs := int(rng.choice(CHANNELS))) * (outputs := int(rng.choice(CHANNELS))) < 64:
-        pass
-    batch = int(rng.choice([1, 2, 3, 5, 9]))
-    return dataclasses.replace(
-        layer, batch=batch, groups=1, inputs=inputs, outputs=outputs, boundary="constant"
-    )
+    """With enough channels for the tensor cores, and not too many phases."""
+    while True:
+        layer = conv_oracle.random_layer(rng, general)
+        inputs, outputs = map(int, rng.choice(CHANNELS, 2))
+        if inputs * outputs >= plan.FEWEST_WEIGHTS and math.prod(layer.stride) < plan.MOST_VIEWS:
+            sizes = {
+                "batch": int(rng.choice([1, 2, 3, 5, 9])),
+                "inputs": inputs,
+                "outputs": outputs,
+            }
+            return dataclasses.replace(layer, **sizes, groups=1, boundary="constant")
 
 
 def as_pass(role, layer, arrays, result_type, bias=None):

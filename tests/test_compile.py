@@ -118,6 +118,16 @@ def test_each_pass_of_a_dense_layer_needs_less_memory_than_its_arrays(layer, dty
         assert used < arrays * (1 if layer.outputs % 8 == 0 else 2)  # Odd channels are padded.
 
 
+def test_an_export_holds_no_kernel_that_only_hopper_can_run():
+    f = jax.jit(functools.partial(jgo.conv, implementation="pallas"))
+    operands = [jax.ShapeDtypeStruct(s, "bfloat16") for s in [(8, 28, 28, 64), (64, 3, 3, 64)]]
+    unchecked = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
+    exported = jax.export.export(f, platforms=["cuda"], disabled_checks=unchecked)(*operands)
+    lowered = f.trace(*operands).lower(lowering_platforms=("cuda",))
+    assert "conv_dense" in lowered.as_text()
+    assert "mosaic_gpu" in exported.mlir_module() and "conv_dense" not in exported.mlir_module()
+
+
 @pytest.mark.parametrize("role", ROLES)
 @pytest.mark.parametrize("seed", range(4))
 def test_a_random_tiling_of_a_dense_layer(seed, role):

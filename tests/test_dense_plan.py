@@ -93,6 +93,7 @@ def test_vmap_keeps_the_tensor_cores_while_the_weights_are_shared(in_axes, taken
         (square(32, 28, 64, 128, 3, stride=2), "x"),
         (square(32, 28, 64, 128, 1), ""),
         (square(1, 7, 512, 512, 3), ""),
+        (square(64, 100_000, 1, 64, 512, stride=255, rank=1), ""),  # Its pixels would grow 8 times.
     ],
 )
 def test_auto_keeps_the_passes_that_the_kernels_lead_on(layer, ours):

@@ -63,4 +63,6 @@ def choose(
         if setting.partitioned:
             return "the reference divides among devices by itself; a kernel does under shard_map"
     planned_for = device if device and device.supported else team.ASSUMED_DEVICE
-    return team.Target(planned_for, interpret=implementation == "interpret")
+    return team.Target(
+        planned_for, interpret=implementation == "interpret", portable=setting.exporting
+    )

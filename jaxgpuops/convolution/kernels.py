@@ -37,8 +37,9 @@ class Pass:
         if not jnp.issubdtype(self.arrays[self.role].dtype, np.inexact) or width == 1:
             return None
         if layer.groups == 1:
-            if plan := self._dense_plan(team.Target(device)):
-                return dense.why_slower(plan.tiling.problem)
+            problem = self.dense_problem() if team.Target(device).has_tensor_cores else None
+            if problem and dense.takes(problem):
+                return dense.why_slower(problem)
             return "lax is faster on a dense layer that our tensor-core kernels don't take"
         if width > WIDEST_GROUP or self._has_tensor_core_groups():
             return "lax is faster on groups of this width"
@@ -76,12 +77,10 @@ class Pass:
         sizes = math.prod(batch), layer.axes, layer.inputs, layer.outputs
         return Problem(role, *sizes, np.dtype(first), np.dtype(self.arrays[role].dtype))
 
-    def _dense_plan(self, target: team.Target) -> dense.Plan | None:
-        problem = self.dense_problem() if target.has_tensor_cores else None
-        return dense.plan(problem, target.device) if problem else None
-
     def plan(self, target: team.Target) -> Plan | dense.Plan:
-        return self._dense_plan(target) or self._lane_plan(target.device)
+        problem = self.dense_problem() if target.has_tensor_cores else None
+        plan = dense.plan(problem, target.device) if problem else None
+        return plan or self._lane_plan(target.device)
 
     def run(self, plan: Plan | dense.Plan, target: team.Target) -> jax.Array:
         if isinstance(plan, dense.Plan):

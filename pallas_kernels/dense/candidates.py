@@ -11,7 +11,9 @@ from pallas_kernels.dense.problem import SUM_ROWS, WIDEST_SUMS, Problem, Shape
 from pallas_kernels.dense.schedule import Schedule
 from pallas_kernels.dense.tiling import RUN, ForwardTiling, GradientTiling, Tiling
 
-SPARE_REGISTERS = 32  # That a thread needs beside its sums.
+# That a thread needs beside its sums, by the operands' size. TF32's pass through registers.
+SPARE_REGISTERS = {2: 32, 4: 64}
+MOST_WARPGROUPS = 4  # That multiply. Two keep the tensor cores busy; more only share loads.
 
 
 def schedules(problem: Problem) -> list[Schedule]:
@@ -50,7 +52,7 @@ def _choices(sizes: Shape) -> list[list[int]]:
     return [_thinned(_lengths(size), size, count) for size in sizes]
 
 
-def _fits(tiling: ForwardTiling | GradientTiling) -> bool:
+def _can_launch(tiling: ForwardTiling | GradientTiling) -> bool:
     return (
         max(tiling.box) <= team.LONGEST_BOX
         and tiling.columns <= WIDEST_SUMS
@@ -68,20 +70,23 @@ def forward(problem: Problem, device: team.Device) -> Iterator[ForwardTiling]:
             fewest = min(for_each_core // 2, 64, math.prod(sizes) // 4)
             for tile in _tiles(_choices(sizes), fewest, WIDEST_SUMS):
                 tiling = ForwardTiling(schedule, tile, device, shares_data, keeps_weights=False)
-                if not _fits(tiling):
+                if not _can_launch(tiling):
                     continue
                 yield tiling
                 if channel_tiles <= device.cores < tiling.tiles:
-                    yield from filter(_fits, [dataclasses.replace(tiling, keeps_weights=True)])
+                    yield from filter(
+                        _can_launch, [dataclasses.replace(tiling, keeps_weights=True)]
+                    )
 
 
-def _teams(schedule: Schedule, device: team.Device) -> Iterator[tuple[Jobs, int]]:
+def _shares_of_a_team(schedule: Schedule, device: team.Device) -> Iterator[tuple[Jobs, int]]:
     """Jobs, with the groups of outputs that share each."""
     problem = schedule.problem
-    longest = min(Jobs(schedule, 1, 1).longest_line, WIDEST_SUMS // problem.row)
+    longest = min(Jobs(schedule, 1, 1).longest_sequence, WIDEST_SUMS // problem.row)
     for blocks in range(team.ceil_div(longest, 2), longest + 1):
-        registers = blocks * problem.row // 2 + SPARE_REGISTERS * problem.dtype.itemsize // 2
-        warpgroups = min(device.registers_per_core // registers // team.WARPGROUP_SIZE - 1, 4)
+        registers = blocks * problem.row // 2 + SPARE_REGISTERS[problem.dtype.itemsize]
+        launchable = device.registers_per_core // registers // team.WARPGROUP_SIZE
+        warpgroups = min(launchable - 1, MOST_WARPGROUPS)  # One more loads.
         for strips in range(1, min(warpgroups, len(Jobs(schedule, blocks, 1).all)) + 1):
             jobs = Jobs(schedule, blocks, strips)
             most = min(warpgroups // strips, team.ceil_div(problem.outputs, SUM_ROWS))
@@ -109,6 +114,8 @@ def _gradient_tiles(schedule: Schedule) -> list[Shape]:
 
 def gradient(problem: Problem, device: team.Device) -> Iterator[GradientTiling]:
     for schedule in schedules(problem):
-        for tile, shares in itertools.product(_gradient_tiles(schedule), _teams(schedule, device)):
-            if _fits(tiling := GradientTiling(schedule, tile, device, *shares)):
+        for tile, shares in itertools.product(
+            _gradient_tiles(schedule), _shares_of_a_team(schedule, device)
+        ):
+            if _can_launch(tiling := GradientTiling(schedule, tile, device, *shares)):
                 yield tiling

@@ -119,7 +119,7 @@ class _Team:
     ) -> tuple[Value, tuple[Value, Value]]:
         """A tile's sums, and the rings' next turns. A stage is released one product late."""
         tiling, member, problem = self.tiling, self.member, self.tiling.problem
-        # Each tap's shift in bytes, plus one if it is the last to read its box.
+        # Each tap's shift in bytes, which is whole rows, plus one if it is its box's last tap.
         table = [
             team.flat_index(tap.shift, tiling.pitches) + (tap is load.taps[-1])
             for load in tiling.schedule.loads

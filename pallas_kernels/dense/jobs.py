@@ -29,37 +29,37 @@ class Jobs:
     def axis(self) -> int | None:
         return max((a for a, rows in enumerate(self.schedule.halo) if rows), default=None)
 
-    def _lines_of_taps(self, load: Load) -> list[list[int]]:
-        lines: dict[Shape, list[int]] = {}
+    def _sequences_of_taps(self, load: Load) -> list[list[int]]:
+        sequences: dict[Shape, list[int]] = {}
         for i, tap in enumerate(load.taps):
-            lines.setdefault(tap.shift[: self.axis], []).append(i)
-        return list(lines.values())
+            sequences.setdefault(tap.shift[: self.axis], []).append(i)
+        return list(sequences.values())
 
-    def _lines(self) -> list[list[tuple[int, int, int]]]:
-        """Runs of evenly spaced blocks, each a load's number, an input, and one of its taps."""
+    def _sequences(self) -> list[list[tuple[int, int, int]]]:
+        """Of evenly spaced blocks. Each block is a load's number, an input, and one of its taps."""
         problem, loads = self.schedule.problem, list(enumerate(self.schedule.loads))
         firsts = range(0, problem.inputs, problem.row)
         if self.axis is None:
             return [[(number, first, 0) for number, _ in loads for first in firsts]]
         return [
-            [(number, first, i) for i in line]
+            [(number, first, i) for i in sequence]
             for first in firsts
             for number, load in loads
-            for line in self._lines_of_taps(load)
+            for sequence in self._sequences_of_taps(load)
         ]
 
     @functools.cached_property
-    def longest_line(self) -> int:
-        return max(map(len, self._lines()))
+    def longest_sequence(self) -> int:
+        return max(map(len, self._sequences()))
 
     @functools.cached_property
     def all(self) -> list[list[Strip]]:
         strips, loads, unused = [], self.schedule.loads, (self.schedule.problem.taps, 0)
-        for line in self._lines():
-            for start in range(0, len(line), self.blocks):
-                # The last strip steps back, so that it stays within the line's boxes.
-                first = max(min(start, len(line) - self.blocks), 0)
-                piece = line[first : first + self.blocks]
+        for sequence in self._sequences():
+            for start in range(0, len(sequence), self.blocks):
+                # The last strip steps back, so that it stays within the sequence's boxes.
+                first = max(min(start, len(sequence) - self.blocks), 0)
+                piece = sequence[first : first + self.blocks]
                 taps = [loads[number].taps[i] for number, _, i in piece]
                 blocks = [unused] * self.blocks
                 for b in range(start - first, len(piece)):

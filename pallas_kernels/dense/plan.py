@@ -18,7 +18,9 @@ FEWEST_WEIGHTS = 64  # At a tap. With fewer, under a sixteenth of the smallest p
 MOST_TAPS = 1024  # The planner lists them all,
 MOST_BLOCKS = 8192  # and so it does the rows of inputs at each tap.
 MOST_VIEWS = 17  # One for each phase of the data and of the result. Each takes 0.2 s to compile.
-LARGEST_INDEX = 2**30
+LARGEST_INDEX = 2**30  # Coordinates, and the numbers of tiles, are int32.
+LONGEST_STRIDE = 2**38  # The copy engine allows 2^40 bytes.
+SMALL_TILE = 1024  # A large problem has no tile of fewer results.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,12 +63,12 @@ def takes(problem: Problem) -> bool:
     extents = [
         *(abs(offset) for load in schedule.loads for offset in load.offset),
         *(size for view in views for size in view.shape),
-        math.prod(problem.result_shape) // 1024,  # More than its tiles.
+        math.prod(problem.result_shape) // SMALL_TILE,
     ]
     return (
         bool(schedule.loads)
         and len(views) <= MOST_VIEWS
-        and all(min(view.shape) > 0 and max(view.strides) < 2**38 for view in views)
+        and all(min(view.shape) > 0 and max(view.strides) < LONGEST_STRIDE for view in views)
         and max(extents) < LARGEST_INDEX
     )
 
@@ -83,6 +85,10 @@ def why_slower(problem: Problem) -> str | None:
     positions = problem.batch * math.prod(axis.outputs for axis in axes)
     if len(axes) < 3 and positions < min(problem.layer_inputs, problem.layer_outputs):
         return "lax is faster on fewer positions than channels"
+    pixels = problem.batch * math.prod(axis.size for axis in axes)
+    elements = pixels * problem.layer_inputs + positions * problem.layer_outputs
+    if math.prod(problem.data_shape) + math.prod(problem.result_shape) > 2 * elements:
+        return "padding the channels for the tensor cores would more than double the arrays"
     return None
 
 

@@ -1,7 +1,8 @@
 """A dense layer as the tensor-core kernels see it, and how its arrays are padded to suit them.
 
-    data: (batch, *sizes, inputs)    weights: (outputs, *taps, inputs)
-    result: (batch, *outputs, outputs)
+    data: (batch, *pixels, inputs)
+    weights: (outputs, *taps, inputs)
+    result: (batch, *positions, outputs)
 
 The copy engine needs every pixel to start on 16 bytes, so other channel counts are padded. With
 few inputs, as in an image model's first layer, most of each row of shared memory would be empty.
@@ -98,7 +99,7 @@ class Problem:
         return math.prod(axis.taps for axis in self.axes)
 
     @property
-    def _line(self) -> int:
+    def _last_size(self) -> int:
         """The pixels along the padded data's last axis."""
         last = self.layer_axes[-1]
         if self.folded:
@@ -108,7 +109,12 @@ class Problem:
 
     @property
     def data_shape(self) -> Shape:
-        return self.batch, *(axis.size for axis in self.layer_axes[:-1]), self._line, self.pixel
+        return (
+            self.batch,
+            *(axis.size for axis in self.layer_axes[:-1]),
+            self._last_size,
+            self.pixel,
+        )
 
     @property
     def result_shape(self) -> Shape:
@@ -134,7 +140,9 @@ class Problem:
         last = self.layer_axes[-1]
         low = last.low if self.folded else 0
         data = data.reshape(*self.data_shape[:-2], last.size, self.layer_inputs)
-        return _pad(data, (low, self._line - last.size - low), (0, self.pixel - self.layer_inputs))
+        return _pad(
+            data, (low, self._last_size - last.size - low), (0, self.pixel - self.layer_inputs)
+        )
 
     def pad_weights(self, weights: jax.Array) -> jax.Array:
         """To (outputs, taps, `weights_row`)."""

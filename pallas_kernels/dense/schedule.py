@@ -93,7 +93,7 @@ class Schedule:
 
     def data_views(self, box: Shape) -> list[team.View]:
         problem = self.problem
-        # What no window reaches is cut off, so that a tile's overhang doesn't read it.
+        # What lies past the last window is cut off, so that a tile's overhang doesn't read it.
         sizes = [axis.size - max(-axis.high, 0) // axis.spread for axis in problem.axes]
         steps = [axis.stride for axis in problem.axes]
         whole = team.View(0, (*sizes, problem.inputs), (*problem.data_strides, 1), box)

@@ -71,9 +71,10 @@ class Tiling:
         return (1,) * first + self.tile[first:]
 
     def corner(self, tile: team.Value) -> list[team.Value]:
-        places = team.unravel(tile, (self.tile_counts[-1], *self.tile_counts[:-1]))
-        places = [*places[1:], places[0]]  # Tiles go through memory in order, so the batch is last.
-        return [place * size for place, size in zip(places, self.team_tile, strict=True)]
+        """A tile's first position. Tiles are numbered in memory's order, with the batch first."""
+        *spatial_counts, batch_count = self.tile_counts
+        batch, *spatial = team.unravel(tile, (batch_count, *spatial_counts))
+        return [place * size for place, size in zip((*spatial, batch), self.team_tile, strict=True)]
 
 
 @dataclasses.dataclass(frozen=True)

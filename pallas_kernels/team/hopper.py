@@ -26,7 +26,7 @@ from pallas_kernels.team.policy import WARPGROUP_SIZE
 from pallas_kernels.team.tiles import ROW_BYTES, Matrix, View
 from pallas_kernels.team.values import Value
 
-_WORD = None, np.dtype(np.int32)
+_WORD: mosaic.ResultType = None, np.dtype(np.int32)
 
 
 @dataclasses.dataclass(frozen=True)

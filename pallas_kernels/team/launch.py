@@ -21,11 +21,12 @@ class Target:
 
     device: Device
     interpret: bool = False
+    portable: bool = False  # Whether the program must also run on later GPUs.
 
     @property
     def has_tensor_cores(self) -> bool:
         """Hopper's, whose instructions no other GPU has, and which the interpreter lacks too."""
-        return self.device.capability == (9, 0) and not self.interpret
+        return self.device.capability == (9, 0) and not (self.interpret or self.portable)
 
 
 @contextlib.contextmanager

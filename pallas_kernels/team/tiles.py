@@ -1,7 +1,7 @@
-"""How Hopper's copy engine and tensor cores see memory.
+"""How Hopper's copy engine (TMA) and tensor cores (wgmma) see memory.
 
-In shared memory both work on rows of 128 bytes. A row's 16-byte pieces are shuffled by its
-address alone, so a matrix may start at any row of a box that was copied there.
+In shared memory both work on rows of 128 bytes. A row's 16-byte pieces are shuffled (swizzled) by
+its address alone, so a matrix may start at any row of a box that was copied there.
 """
 
 import dataclasses

@@ -13,7 +13,7 @@ from pallas_kernels.dense.problem import Problem
 from pallas_kernels.dense.schedule import Schedule
 from pallas_kernels.dense.tiling import ForwardTiling, GradientTiling
 
-TYPES = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32)))
+TYPES = {np.dtype(jnp.bfloat16), np.dtype(np.float16), np.dtype(np.float32)}
 FEWEST_WEIGHTS = 64  # At a tap. With fewer, under a sixteenth of the smallest product is of use.
 MOST_TAPS = 1024  # The planner lists them all,
 MOST_BLOCKS = 8192  # and so it does the rows of inputs at each tap.
@@ -49,7 +49,7 @@ class Plan:
 def takes(problem: Problem) -> bool:
     axes = problem.layer_axes
     if not (
-        {problem.dtype, problem.result_type} <= {*TYPES}
+        {problem.dtype, problem.result_type} <= TYPES
         and problem.layer_inputs * problem.layer_outputs >= FEWEST_WEIGHTS
         and 1 <= len(axes) <= 3
         and not any(axis.repeats_data or (axis.spread > 1 and problem.role == "w") for axis in axes)

@@ -34,17 +34,20 @@ gpu_device_info {
 
 
 @functools.cache
-def _device(capability):
+def gpus(count, capability=HOPPER):
+    """The machine's own if it has any, which may be fewer."""
     if jax.default_backend() == "gpu":
-        return jax.devices()[0]
+        return jax.devices()[:count]
     features = "ACCELERATED_FEATURES" if capability >= HOPPER else "NONE"
     return topologies.get_topology_desc(
-        platform="cuda", target_config=DESCRIPTION % (*capability, features), topology="1x1x1"
-    ).devices[0]
+        platform="cuda",
+        target_config=DESCRIPTION % (*capability, features),
+        topology=f"1x1x{count}",
+    ).devices
 
 
 def compile_for_gpu(f, *operands, capability=HOPPER, **jit_options):
     """Each operand is a (shape, dtype) pair."""
-    sharding = jax.sharding.SingleDeviceSharding(_device(capability))
+    sharding = jax.sharding.SingleDeviceSharding(gpus(1, capability)[0])
     specs = [jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) for shape, dtype in operands]
     return jax.jit(f, **jit_options).lower(*specs).compile()

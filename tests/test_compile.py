@@ -13,11 +13,12 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxgpuops as jgo
 from pallas_kernels import team
 from tests.dense_cases import REAL_LAYERS, ROLES, as_function, random_pass, random_plan
-from tests.offline import compile_for_gpu
+from tests.offline import compile_for_gpu, gpus
 from tests.test_conv_values import all_passes, depthwise
 
 pytestmark = pytest.mark.skipif(
@@ -116,6 +117,22 @@ def test_each_pass_of_a_dense_layer_needs_less_memory_than_its_arrays(layer, dty
 
         used = temporary_bytes(one_pass, *layer_operands(layer, dtype), **layer.options)
         assert used < arrays * (1 if layer.outputs % 8 == 0 else 2)  # Odd channels are padded.
+
+
+def test_a_dense_layer_under_shard_map_gathers_nothing():
+    if len(gpus(2)) < 2:
+        pytest.skip("needs two GPUs, or none")
+    mesh, specs = Mesh(gpus(2), "batch"), (PartitionSpec("batch"), PartitionSpec())
+    layer = functools.partial(jgo.conv, implementation="pallas")
+    f = jax.shard_map(layer, mesh=mesh, in_specs=specs, out_specs=specs[0])
+    operands = [
+        jax.ShapeDtypeStruct(shape, "bfloat16", sharding=NamedSharding(mesh, spec))
+        for shape, spec in zip([(8, 28, 28, 64), (64, 3, 3, 64)], specs, strict=True)
+    ]
+    lowered = jax.jit(lambda x, w: jax.vjp(f, x, w)[1](f(x, w))).lower(*operands)
+    assert "conv_dense" in lowered.as_text()
+    text = lowered.compile().as_text()
+    assert "all-reduce" in text and "all-gather" not in text
 
 
 def test_an_export_holds_no_kernel_that_only_hopper_can_run():

@@ -7,10 +7,13 @@ from jaxgpuops.eigen.api import eigh, eigvalsh
 from jaxgpuops.eigen.functions import expmh, funmh, inv_sqrtmh, logmh, powmh, project_psd, sqrtmh
 from jaxgpuops.filtering.api import convolve, correlate
 from jaxgpuops.padding.api import mask_padding
+from jaxgpuops.padding.blocked import from_blocked, to_blocked, zero_pad
+from jaxgpuops.padding.layout import BlockedLayout
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "BlockedLayout",
     "conv",
     "conv_general_dilated",
     "conv_transpose",
@@ -20,6 +23,7 @@ __all__ = [
     "eigvalsh",
     "explain",
     "expmh",
+    "from_blocked",
     "funmh",
     "inv_sqrtmh",
     "logmh",
@@ -27,4 +31,6 @@ __all__ = [
     "powmh",
     "project_psd",
     "sqrtmh",
+    "to_blocked",
+    "zero_pad",
 ]

@@ -192,10 +192,9 @@ def test_a_matrix_function_and_its_gradient(dtype, x64):
     assert temporary_bytes(f, ((10**5, 3, 3), dtype)) < 10**5 * 9 * 16 * 4
 
 
-@pytest.mark.parametrize("dtype", ["bool", "float8_e5m2", "bfloat16", "float32", "complex128"])
-def test_masking_a_donated_array_is_in_place(dtype, x64):
-    f = functools.partial(jgo.mask_padding, implementation="pallas")
-    compiled = compile_for_gpu(f, ((64, 999, 77), dtype), ((64,), "int32"), donate_argnums=0)
+def assert_in_place(f, *operands, **options):
+    f = functools.partial(f, implementation="pallas", **options)
+    compiled = compile_for_gpu(f, *operands, donate_argnums=0)
     memory = compiled.memory_analysis()
     assert (
         memory.temp_size_in_bytes < 4096
@@ -204,6 +203,28 @@ def test_masking_a_donated_array_is_in_place(dtype, x64):
     assert not [
         line for line in compiled.as_text().splitlines() if " copy(" in line and "[]" not in line
     ]
+
+
+@pytest.mark.parametrize("dtype", ["bool", "float8_e5m2", "bfloat16", "float32", "complex128"])
+def test_masking_a_donated_array_is_in_place(dtype, x64):
+    assert_in_place(jgo.mask_padding, ((64, 999, 77), dtype), ((64,), "int32"))
+
+
+@pytest.mark.parametrize("dtype", ["bool", "float8_e5m2", "bfloat16", "float32", "complex128"])
+@pytest.mark.parametrize("tag", ["OIhw4i16o4i", "oIhw3i"])
+def test_zeroing_a_donated_array_is_in_place(tag, dtype, x64):
+    layout = jgo.BlockedLayout(tag, (500, 301, 7, 7))
+    assert_in_place(jgo.zero_pad, (layout.physical_shape, dtype), layout=layout)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_zeroing_an_intermediate_array_is_in_place(dtype):
+    layout = jgo.BlockedLayout("nChw16c", (64, 250, 28, 28))
+
+    def f(y, **how):
+        return jgo.zero_pad(jax.numpy.exp(y), layout, **how)
+
+    assert temporary_bytes(f, (layout.physical_shape, dtype)) < 4096
 
 
 def test_masking_an_intermediate_array_is_in_place():

@@ -55,6 +55,15 @@ def test_live_bits_and_the_callers_array_are_untouched(implementation):
     assert_same(np.asarray(x).view(np.uint32), host.view(np.uint32))
 
 
+@pytest.mark.parametrize("dtype", ["float8_e5m2", "bfloat16", "float16"])
+def test_every_narrow_float_keeps_its_bits(dtype, implementation):
+    bits = np.arange(256 ** np.dtype(dtype).itemsize).astype(f"u{np.dtype(dtype).itemsize}")
+    bits = np.append(bits, bits[-1:])[None]
+    lengths = [bits.size - 1]
+    result = run(jgo.mask_padding, bits.view(dtype), lengths, implementation=implementation)
+    assert_same(result.view(bits.dtype), masked(bits, lengths, 1))
+
+
 def test_several_axes():
     x, heights, widths = np.ones((2, 3, 4), np.int32), [1, 3], [4, 2]
     assert_same(

@@ -1,7 +1,8 @@
-"""The masking primitive, which is linear in the array and the fill together.
+"""The primitives for ragged batches (`masking`) and for blocked layouts (`zeroing`).
 
-`lengths` and `fill` each have a prefix of the array's shape. `axis` counts from the end, so that it
-survives vmap.
+Masking is linear in the array and the fill together. `lengths` and `fill` each have a prefix of the
+array's shape, and `axis` counts from the end, so that it survives vmap. Zeroing is linear too, and
+is its own transpose.
 """
 
 from collections.abc import Sequence
@@ -13,13 +14,36 @@ from jax.interpreters import ad
 
 from jaxgpuops._core.operation import Operation
 from jaxgpuops.padding import reference
+from jaxgpuops.padding.bits import as_bits, from_bits, has_whole_bytes
 from pallas_kernels import team
-from pallas_kernels.padding import ragged
-from pallas_kernels.padding.plan import Plan, plan, unsupported
+from pallas_kernels.padding import blocked, blocked_plan, ragged, ragged_plan
 
 
-def _kernel(plan: Plan, target: team.Target, *operands: jax.Array, axis: int) -> list[jax.Array]:
-    return [ragged.mask(plan, target, *operands)]
+def _same_type(x: Any, *_: Any, **__: Any) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(x.shape, x.dtype)]
+
+
+def _every_axis(x: Any, *_: Any, **__: Any) -> range:
+    return range(x.ndim)
+
+
+def _unsupported(x: Any, *_: Any, **__: Any) -> str | None:
+    if has_whole_bytes(x.dtype):
+        return None
+    return f"the array has dtype {x.dtype}, and the kernel takes whole bytes"
+
+
+def _mask(
+    plan: ragged_plan.Plan, target: team.Target, *operands: jax.Array, axis: int
+) -> list[jax.Array]:
+    return [from_bits(ragged.mask(plan, target, *map(as_bits, operands)), operands[0].dtype)]
+
+
+def _zero(plan: blocked_plan.Plan, target: team.Target, y: jax.Array, **_: Any) -> list[jax.Array]:
+    bits = as_bits(y)
+    for launch in plan.launches:
+        bits = blocked.zero(launch, target, bits)
+    return [from_bits(bits, y.dtype)]
 
 
 def _jvp(
@@ -46,12 +70,24 @@ def _transpose(
 
 masking = Operation(
     name="mask_padding",
-    result_types=lambda x, *_, axis: [jax.ShapeDtypeStruct(x.shape, x.dtype)],
-    batch_axes=lambda x, *_, axis: range(x.ndim),
+    result_types=_same_type,
+    batch_axes=_every_axis,
     reference=reference.mask,
-    plan=lambda target, x, *_, axis: plan(x, axis % x.ndim),
-    kernel=_kernel,
+    plan=lambda target, x, *_, axis: ragged_plan.plan(x, axis % x.ndim),
+    kernel=_mask,
     jvp=_jvp,
     transpose=_transpose,
-    unsupported=lambda x, *_, axis: unsupported(x.dtype),
+    unsupported=_unsupported,
+)
+
+zeroing: Operation = Operation(
+    name="zero_pad",
+    result_types=_same_type,
+    batch_axes=_every_axis,
+    reference=reference.zero_blocked,
+    plan=lambda target, y, tails: blocked_plan.plan(y, tails),
+    kernel=_zero,
+    jvp=lambda y, tangent, **params: (zeroing(*y, **params), zeroing(*tangent, **params)),
+    transpose=lambda cotangent, y, **params: zeroing(*cotangent, **params),
+    unsupported=_unsupported,
 )

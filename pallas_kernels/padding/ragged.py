@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.padding.plan import STEPS, Plan
+from pallas_kernels.padding.ragged_plan import STEPS, Plan
 from pallas_kernels.team import Buffer, Member, Value
 
 

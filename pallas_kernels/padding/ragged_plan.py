@@ -4,7 +4,6 @@ import dataclasses
 import math
 from typing import Any
 
-import jax
 import numpy as np
 
 from pallas_kernels import team
@@ -42,9 +41,3 @@ class Plan:
 def plan(x: Any, axis: int) -> Plan:
     rows, depth = math.prod(x.shape[:axis]), math.prod(x.shape[axis + 1 :])
     return Plan(rows, x.shape[axis], depth, np.dtype(x.dtype))
-
-
-def unsupported(dtype: np.dtype) -> str | None:
-    if dtype != np.bool_ and jax.dtypes.itemsize_bits(dtype) < 8:
-        return f"x has dtype {dtype}, and the kernel takes whole bytes"
-    return None

@@ -1,0 +1,105 @@
+"""Chooses the launches that zero the padding of a blocked array: one for each padded axis."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pallas_kernels import team
+from pallas_kernels.padding.tail import Tail
+
+TEAM_SIZE = 256
+SECTOR_BYTES = 32  # Memory is written in these. Writing part of one costs a read as well.
+
+_REASONS = {
+    "rows": "the padding is whole sectors, which are stored and never read",
+    "dense": "the padding shares sectors with data, so they are masked and stored whole",
+    "general": "it stores zeros under a mask over the inner block",
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Launch:
+    """The array as (outer, extent, periods, period), with padding only in [:, -1].
+
+    A period is one inner block, or as few as make it aligned. Each has the same padding.
+    """
+
+    route: str
+    outer: int
+    extent: int
+    periods: int
+    period: int
+    starts: np.ndarray  # Where in a period each vector that is visited starts.
+    padding: np.ndarray  # For each of those vectors, which of its elements are padding.
+    steps: int = 4  # Vectors for each thread.
+
+    @property
+    def width(self) -> int:
+        return self.padding.shape[1]
+
+    @property
+    def visits(self) -> tuple[int, int, int]:
+        return self.outer, self.periods, len(self.starts)
+
+    @property
+    def policy(self) -> team.TeamPolicy:
+        teams = team.ceil_div(math.prod(self.visits), TEAM_SIZE * self.steps)
+        return team.TeamPolicy(teams, TEAM_SIZE)
+
+    def __str__(self) -> str:
+        return f"{self.policy}, {len(self.starts)} vectors of {self.width} in every {self.period}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    launches: tuple[Launch, ...]
+
+    @property
+    def _routes(self) -> list[str]:
+        return list(dict.fromkeys(launch.route for launch in self.launches))
+
+    @property
+    def kernel(self) -> str:
+        return "+".join(self._routes)
+
+    @property
+    def reason(self) -> str:
+        return "; ".join(_REASONS[route] for route in self._routes)
+
+    def __str__(self) -> str:
+        return "; ".join(map(str, self.launches))
+
+
+def _touched(mask: np.ndarray, size: int) -> np.ndarray:
+    """The mask, grown to cover every aligned group of `size` that it has a part of."""
+    return mask.reshape(-1, size).any(1).repeat(size)
+
+
+def _launch(x: Any, tail: Tail, force: Any = None) -> Launch:
+    axis, itemsize = tail.outer_axis % x.ndim, x.dtype.itemsize
+    block, blocks = math.prod(tail.block), math.prod(x.shape[axis + 1 : -len(tail.block)])
+    sector = math.gcd(blocks * block, SECTOR_BYTES // itemsize)
+    if force and force[0] == "dense":
+        sector = math.gcd(blocks * block, force[1] // itemsize)
+    period = math.lcm(block, sector)
+    mask = np.tile(np.broadcast_to(tail.mask(), tail.block).ravel(), period // block)
+
+    widest = team.access_width(period, itemsize)
+    widths = [widest >> halvings for halvings in range(widest.bit_length())]
+    # The widest store that holds padding alone.
+    width = next(n for n in widths if (_touched(mask, n) == mask).all())
+    route, visited = "general", mask
+    if sector * itemsize == SECTOR_BYTES and (_touched(mask, sector) == mask).all() and not force:
+        route = "rows"
+    elif force[0] == "dense" if force else sector * itemsize == SECTOR_BYTES:
+        route, visited, width = "dense", _touched(mask, sector), widest
+    (vectors,) = visited[::width].nonzero()
+    sizes = math.prod(x.shape[:axis]), x.shape[axis], blocks * block // period, period
+    return Launch(route, *sizes, vectors * width, mask.reshape(-1, width)[vectors])
+
+
+def plan(x: Any, tails: Sequence[Tail]) -> Plan:
+    return Plan(tuple(_launch(x, tail) for tail in tails))

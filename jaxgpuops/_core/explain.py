@@ -11,14 +11,14 @@ from jax.interpreters import partial_eval
 
 from jaxgpuops._core import sharding
 from jaxgpuops._core.choice import Setting
-from jaxgpuops._core.operation import OperationPrimitive
+from jaxgpuops._core.operation import Detour, OperationPrimitive
 from jaxgpuops._core.table import format_table
 from pallas_kernels import team
 
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """One operation. `kernel` is a kernel's name, or "reference"."""
+    """One operation. `kernel` is a kernel's name, "reference" or "fft"."""
 
     operation: str
     operands: str
@@ -58,6 +58,8 @@ def _steps(jaxpr: Any, setting: Setting) -> Iterator[Step]:
         decision = operation.decide(here, avals, **equation.params)
         if isinstance(decision, str):
             yield Step(operation.name, operands, "reference", "", decision)
+        elif isinstance(decision, Detour):
+            yield Step(operation.name, operands, decision.name, "", decision.reason)
         else:
             plan, target = decision
             reason = f"interpreted; {plan.reason}" if target.interpret else plan.reason

@@ -26,6 +26,19 @@ class Plan(Protocol):
     def reason(self) -> str: ...
 
 
+@dataclasses.dataclass(frozen=True)
+class Detour:
+    """Another algorithm, in plain lax, that stands in for both the kernel and the reference."""
+
+    name: str
+    reason: str
+    compute: Callable[..., Sequence[jax.Array]]
+
+
+# The kernel's plan and target, or the reason to use the reference.
+Decision = tuple[Plan, team.Target] | str
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Operation:
     """Call it as `operation(*operands, implementation=..., **params)`; it returns a list.
@@ -53,6 +66,8 @@ class Operation:
     unsupported: Callable[..., str | None] = lambda *operands, **params: None
     # (device, *operands) -> why "auto" should leave them to the reference, or None.
     slower: Callable[..., str | None] = lambda device, *operands, **params: None
+    # (setting, decision, *operands) -> a Detour to take in place of that decision, or None.
+    detour: Callable[..., Detour | None] = lambda setting, decision, *operands, **params: None
     # Params that only `jvp` and `transpose` read. An eager call gets None, and so compiles once.
     rule_params: tuple[str, ...] = ()
     # Whether a leading axis of one broadcasts, so that vmap needn't copy an unmapped operand.
@@ -91,14 +106,15 @@ class Operation:
         operands: Sequence[Any],
         implementation: Implementation,
         **params: Any,
-    ) -> tuple[Plan, team.Target] | str:
-        """The kernel's plan and target, or the reason to use the reference."""
+    ) -> Decision | Detour:
         choice = self._choose(setting, operands, implementation, params)
         if isinstance(choice, str):
-            return choice
-        if implementation == "auto" and (why := self.slower(choice.device, *operands, **params)):
-            return why
-        return self.plan(choice, *operands, **params), choice
+            decision: Decision = choice
+        elif implementation == "auto" and (why := self.slower(choice.device, *operands, **params)):
+            decision = why
+        else:
+            decision = self.plan(choice, *operands, **params), choice
+        return self.detour(setting, decision, *operands, **params) or decision
 
     def _choose(
         self,
@@ -174,8 +190,9 @@ class Operation:
             partitioned=sharding.is_partitioned(module.axis_context),
         )
         decision = self.decide(setting, ctx.avals_in, implementation, **params)
-        if isinstance(decision, str):
-            compute, settings = self.reference, _reference_settings([*ctx.avals_in, *ctx.avals_out])
+        if isinstance(decision, str | Detour):
+            compute = self.reference if isinstance(decision, str) else decision.compute
+            settings = _reference_settings([*ctx.avals_in, *ctx.avals_out])
             if self.reference_takes_setting:
                 params["setting"] = setting
         else:

@@ -1,20 +1,18 @@
 """`correlate` and `convolve`: they check their arguments and phrase them as one correlation."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import DTypeLike
 
 from jaxgpuops._core.arguments import as_array, as_axes, as_fill, check_choice, product_type
 from jaxgpuops._core.choice import Implementation, check_implementation
-from jaxgpuops.filtering.primitive import correlation, encode_fill
+from jaxgpuops.filtering.method import Method
+from jaxgpuops.filtering.slide import slide
 from pallas_kernels.filtering.problem import Window
-from pallas_kernels.team import sum_type
 
 Mode = Literal["full", "same", "valid"]
 Boundary = Literal["constant", "nearest", "reflect", "mirror", "wrap"]
@@ -28,7 +26,7 @@ def correlate(
     axes: int | Sequence[int] | None = None,
     boundary: Boundary = "constant",
     fill_value: Any = 0,
-    method: Literal["direct"] = "direct",
+    method: Method = "direct",
     preferred_element_type: DTypeLike | None = None,
     implementation: Implementation = "auto",
 ) -> jax.Array:
@@ -43,7 +41,9 @@ def correlate(
         boundary: How `x` is extended, with `scipy.ndimage`'s meanings: "constant", "nearest",
             "reflect", "mirror" or "wrap".
         fill_value: What lies outside `x` when `boundary` is "constant".
-        method: "direct" sums at full precision, and keeps NaN and infinity local.
+        method: "direct" sums at full precision, and keeps NaN and infinity local. "fft" uses
+            XLA's FFT, whatever the `implementation`; it spreads NaN, and refuses integers. "auto"
+            takes whichever a cost model finds faster, and "direct" for integers.
         preferred_element_type: The result's type. The default is `jnp.result_type(x, kernel)`.
             Integers are exact and wrap around; bool is an OR of ANDs.
         implementation: "auto", "pallas", "interpret" or "reference".
@@ -60,7 +60,7 @@ def convolve(
     axes: int | Sequence[int] | None = None,
     boundary: Boundary = "constant",
     fill_value: Any = 0,
-    method: Literal["direct"] = "direct",
+    method: Method = "direct",
     preferred_element_type: DTypeLike | None = None,
     implementation: Implementation = "auto",
 ) -> jax.Array:
@@ -120,49 +120,25 @@ def _filter(
     axes: Any,
     boundary: Boundary,
     fill_value: Any,
-    method: str,
+    method: Method,
     preferred_element_type: DTypeLike | None,
     implementation: Implementation,
 ) -> jax.Array:
     check_choice("mode", mode, get_args(Mode))
     check_choice("boundary", boundary, get_args(Boundary))
-    check_choice("method", method, ["direct"])
+    check_choice("method", method, get_args(Method))
     check_implementation(implementation)
     x, kernel = as_array("x", x), as_array("kernel", kernel)
     dtype = product_type({"x": x, "kernel": kernel}, preferred_element_type)
     axes = _filtered_axes(x, kernel, axes)
-    windows: list[Window | None] = [None] * x.ndim
-    for axis, taps in zip(axes, kernel.shape, strict=True):
-        windows[axis] = _window(axis, x.shape[axis], taps, mode, boundary)
-
+    windows = {
+        axis: _window(axis, x.shape[axis], taps, mode, boundary)
+        for axis, taps in zip(axes, kernel.shape, strict=True)
+    }
+    if method == "fft" and not jnp.issubdtype(dtype, np.inexact):
+        raise TypeError(
+            f'method="fft" would round, and the result has dtype {dtype}; use method="direct", or '
+            "a floating-point preferred_element_type."
+        )
     fill = as_fill(fill_value if boundary == "constant" and kernel.size else 0, dtype)
-    if isinstance(fill, jax.Array):
-        # A traced fill is data, with a derivative of its own, so it takes a padded copy.
-        wide = sum_type(x.dtype, kernel.dtype, dtype)
-        margins = [(w.low, w.high, 0) if w else (0, 0, 0) for w in windows]
-        inside = lax.pad(jnp.ones_like(x, bool), False, margins)
-        x = jnp.where(inside, lax.pad(x.astype(wide), wide.type(0), margins), fill.astype(wide))
-        windows = [w and Window(0, 0, "constant") for w in windows]
-        fill = np.zeros((), dtype)
-    return _correlate(
-        x, kernel, flip, axes, tuple(windows), encode_fill(fill), dtype, implementation
-    )
-
-
-@functools.partial(jax.jit, static_argnums=range(2, 8), inline=True)
-def _correlate(
-    x: jax.Array,
-    kernel: jax.Array,
-    flip: bool,
-    axes: tuple[int, ...],
-    windows: tuple[Window | None, ...],
-    fill: str,
-    dtype: np.dtype,
-    implementation: Implementation,
-) -> jax.Array:
-    kernel = jnp.flip(kernel) if flip else jnp.conj(kernel)
-    batch_axes = [axis for axis, window in enumerate(windows) if window is None]
-    kernel = jnp.expand_dims(kernel.transpose(np.argsort(axes).tolist()), batch_axes)
-    return correlation(
-        x, kernel, windows=windows, fill=fill, dtype=dtype, implementation=implementation
-    )[0]
+    return slide(x, kernel, flip, windows, fill, dtype, method, implementation)

@@ -3,7 +3,7 @@
 Both use only slices and sums. A scatter would add in a different order on every GPU run.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.filtering.problem import Window
+from pallas_kernels.team import sum_type
 
 
 def _period(x: jax.Array, axis: int, boundary: str) -> jax.Array:
@@ -88,3 +89,27 @@ def fold(extended: jax.Array, axis: int, window: Window) -> jax.Array:
     return add_margins(
         lax.slice_in_dim(extended, window.low, end, axis=axis), extended, axis, window
     )
+
+
+def data_cotangent(
+    spread: Callable[..., jax.Array],
+    cotangent: jax.Array,
+    windows: tuple[Window | None, ...],
+    dtype: np.dtype,
+) -> jax.Array:
+    """What reaches a filter's data itself, plus what reaches each margin that repeats it.
+
+    spread(cotangent, windows, dtype=) is the full convolution with the filter, less those windows'
+    margins. Margins are thin, so computing them apart costs far less than a padded copy would.
+    """
+    result = spread(cotangent, windows, dtype=dtype)
+    pending = {a: w for a, w in enumerate(windows) if w and w.repeats_data and (w.low or w.high)}
+    while pending:
+        uncut = tuple(Window(0, 0) if a in pending else w for a, w in enumerate(windows))
+        axis, window = pending.popitem()
+        near_ends = ends(cotangent, axis, window.low, window.high)
+        strip = spread(near_ends, uncut, dtype=sum_type(dtype))  # Margins sum 16-bit floats too.
+        for other in pending.items():  # Corners count once, with the first axis that has them.
+            strip = fold(strip, *other)
+        result = add_margins(result, strip, axis, window)
+    return result

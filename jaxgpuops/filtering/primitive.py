@@ -1,12 +1,13 @@
 """The correlation primitive. Both of its gradients are correlations too, so it needs no other.
 
 Its operands have one rank. `windows` describes their trailing axes: a Window where the filter
-slides, and None for a batch axis, on which they broadcast. Leading axes are batch axes.
+slides, and None for a batch axis, on which they broadcast. Leading axes are batch axes. The
+gradients inherit `method`, so with "auto" each makes its own choice.
 """
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,9 +16,10 @@ import numpy as np
 from jax import lax
 from jax.interpreters import ad
 
-from jaxgpuops._core.choice import Implementation
-from jaxgpuops._core.operation import Operation
-from jaxgpuops.filtering import boundary, reference
+from jaxgpuops._core.choice import Setting
+from jaxgpuops._core.operation import Decision, Detour, Operation
+from jaxgpuops.filtering import boundary, fft, reference
+from jaxgpuops.filtering.method import Method, why_fft
 from pallas_kernels import team
 from pallas_kernels.filtering import global_memory, tiled
 from pallas_kernels.filtering.plan import Plan, plan
@@ -26,13 +28,13 @@ from pallas_kernels.team import sum_type
 
 Windows = tuple[Window | None, ...]
 
-_KERNELS = {"tiled": tiled.correlate, "global": global_memory.correlate}
-_ZERO_FILL = "0"
+KERNELS = {"tiled": tiled.correlate, "global": global_memory.correlate}
+ZERO_FILL = "0"
 
 
 def encode_fill(fill: np.ndarray) -> str:
     """The fill as text. As a number, a NaN would equal no cached parameter."""
-    return repr(fill.item() + 0) if fill else _ZERO_FILL  # Adding zero makes True a 1.
+    return repr(fill.item() + 0) if fill else ZERO_FILL  # Adding zero makes True a 1.
 
 
 def _decode_fill(fill: str, dtype: np.dtype) -> np.ndarray:
@@ -40,39 +42,59 @@ def _decode_fill(fill: str, dtype: np.dtype) -> np.ndarray:
     return np.asarray(parse(fill)).astype(dtype)
 
 
-def _for_every_axis(windows: Windows, x: Any) -> Windows:
+def for_every_axis(windows: Windows, x: Any) -> Windows:
     return (None,) * (x.ndim - len(windows)) + windows
 
 
 def _result_types(
-    x: Any, kernel: Any, *, windows: Windows, fill: str, dtype: np.dtype
+    x: Any, kernel: Any, *, windows: Windows, dtype: np.dtype, **_: Any
 ) -> list[jax.ShapeDtypeStruct]:
-    shape = tuple(map(output_size, x.shape, kernel.shape, _for_every_axis(windows, x)))
+    shape = tuple(map(output_size, x.shape, kernel.shape, for_every_axis(windows, x)))
     return [jax.ShapeDtypeStruct(shape, dtype)]
 
 
 def _batch_axes(x: Any, kernel: Any, *, windows: Windows, **_: Any) -> list[int]:
-    return [axis for axis, window in enumerate(_for_every_axis(windows, x)) if window is None]
+    return [axis for axis, window in enumerate(for_every_axis(windows, x)) if window is None]
 
 
-def _reference(
-    x: jax.Array, kernel: jax.Array, *, windows: Windows, fill: str, dtype: np.dtype
+def _in_lax(
+    correlate: Callable[..., jax.Array],
+    x: jax.Array,
+    kernel: jax.Array,
+    *,
+    windows: Windows,
+    fill: str,
+    dtype: np.dtype,
+    method: Method,
 ) -> list[jax.Array]:
     value = _decode_fill(fill, sum_type(x.dtype, kernel.dtype, dtype))
-    return [reference.correlate(x, kernel, _for_every_axis(windows, x), value).astype(dtype)]
+    return [correlate(x, kernel, for_every_axis(windows, x), value).astype(dtype)]
+
+
+def _detour(
+    setting: Setting, decision: Decision, x: Any, kernel: Any, **params: Any
+) -> Detour | None:
+    (result,) = _result_types(x, kernel, **params)
+    if params["method"] == "direct" or 0 in (*x.shape, *kernel.shape, *result.shape):
+        return None
+    reason: str | None = 'method="fft"'
+    if params["method"] == "auto":
+        fill = _decode_fill(params["fill"], sum_type(x.dtype, kernel.dtype, result.dtype))
+        reason = why_fft(setting, decision, x, kernel, for_every_axis(params["windows"], x), fill)
+    return Detour("fft", reason, functools.partial(_in_lax, fft.correlate)) if reason else None
 
 
 def _plan(
-    target: team.Target, x: Any, kernel: Any, *, windows: Windows, fill: str, dtype: np.dtype
+    target: team.Target, x: Any, kernel: Any, *, windows: Windows, dtype: np.dtype, **_: Any
 ) -> Plan:
-    return plan(describe(x, kernel, _for_every_axis(windows, x), dtype), target.device)
+    return plan(describe(x, kernel, for_every_axis(windows, x), dtype), target.device)
 
 
 def _kernel(
     plan: Plan, target: team.Target, x: jax.Array, kernel: jax.Array, **params: Any
 ) -> list[jax.Array]:
     fill = _decode_fill(params["fill"], plan.tiling.problem.sum_type)
-    result = _KERNELS[plan.kernel](plan.tiling, target, x, kernel, fill)
+    result = KERNELS[plan.kernel](plan.tiling, target, x, kernel, fill)
     return [result.reshape(_result_types(x, kernel, **params)[0].shape)]
 
 
@@ -82,7 +104,7 @@ def _jvp(
     (x, kernel), (dx, dkernel) = primals, tangents
     terms = []
     if dx is not None:
-        terms += correlation(dx, kernel, fill=_ZERO_FILL, **params)
+        terms += correlation(dx, kernel, fill=ZERO_FILL, **params)
     if dkernel is not None:
         terms += correlation(x, dkernel, fill=fill, **params)
     return correlation(x, kernel, fill=fill, **params), [functools.reduce(jnp.add, terms)]
@@ -95,7 +117,7 @@ def _summing(windows: Sequence[Window | None], operand: Any, cotangent: jax.Arra
 
 
 def _spread(
-    cotangent: jax.Array, x: Any, kernel: jax.Array, windows: Windows, **params: Any
+    x: Any, kernel: jax.Array, cotangent: jax.Array, windows: Windows, **params: Any
 ) -> jax.Array:
     """The full convolution of cotangent and filter, less the margins that `windows` gives."""
     sliding = [axis for axis, window in enumerate(windows) if window]
@@ -106,29 +128,8 @@ def _spread(
     data, filter, outside = (kernel, cotangent, ABSENT) if swap else (cotangent, kernel, VOID)
     sizes = zip(windows, filter.shape, strict=True)
     padding = [w and Window(n - 1 - w.low, n - 1 - w.high, outside) for w, n in sizes]
-    params.update(windows=_summing(padding, x, cotangent), fill=_ZERO_FILL)
+    params.update(windows=_summing(padding, x, cotangent), fill=ZERO_FILL)
     return correlation(data, lax.rev(filter, sliding), **params)[0]
-
-
-def _data_cotangent(
-    cotangent: jax.Array, x: Any, kernel: jax.Array, windows: Windows, **params: Any
-) -> jax.Array:
-    """What reaches the data itself, plus what reaches each margin that repeats it.
-
-    Margins are thin, so computing them apart costs far less than a padded copy would.
-    """
-    result = _spread(cotangent, x, kernel, windows, **params)
-    pending = {a: w for a, w in enumerate(windows) if w and w.repeats_data and (w.low or w.high)}
-    unrounded = {**params, "dtype": sum_type(result.dtype)}  # Margins sum 16-bit floats too.
-    while pending:
-        uncut = tuple(Window(0, 0) if a in pending else w for a, w in enumerate(windows))
-        axis, window = pending.popitem()
-        near_ends = boundary.ends(cotangent, axis, window.low, window.high)
-        strip = _spread(near_ends, x, kernel, uncut, **unrounded)
-        for other in pending.items():  # Corners count once, with the first axis that has them.
-            strip = boundary.fold(strip, *other)
-        result = boundary.add_margins(result, strip, axis, window)
-    return result
 
 
 def _transpose(
@@ -139,26 +140,25 @@ def _transpose(
     windows: Windows,
     fill: str,
     dtype: np.dtype,
-    implementation: Implementation,
+    **params: Any,
 ) -> list[jax.Array | None]:
     (cotangent,) = cotangents
     in_data = ad.is_undefined_primal(x)
     if in_data and ad.is_undefined_primal(kernel):
         raise ValueError("A correlation is not linear in x and kernel together; transpose in one.")
     operand, other = (x.aval, kernel) if in_data else (kernel.aval, x)
-    if 0 in (*operand.shape, *other.shape, *cotangent.shape) and (in_data or fill == _ZERO_FILL):
+    if 0 in (*operand.shape, *other.shape, *cotangent.shape) and (in_data or fill == ZERO_FILL):
         return [None, None]
-    windows = _for_every_axis(windows, operand)
+    windows = for_every_axis(windows, operand)
     # A real operand takes the real part of a complex cotangent.
     as_complex = team.is_complex(dtype) and not team.is_complex(operand.dtype)
     result_type = np.dtype(dtype if as_complex else operand.dtype)
-    params: dict[str, Any] = {"dtype": result_type, "implementation": implementation}
     if in_data:
-        result = _data_cotangent(cotangent, operand, kernel, windows, **params)
+        spread = functools.partial(_spread, operand, kernel, **params)
+        result = boundary.data_cotangent(spread, cotangent, windows, result_type)
     else:
-        (result,) = correlation(
-            x, cotangent, windows=_summing(windows, operand, cotangent), fill=fill, **params
-        )
+        params.update(windows=_summing(windows, operand, cotangent), fill=fill, dtype=result_type)
+        (result,) = correlation(x, cotangent, **params)
     result = (result.real if as_complex else result).astype(operand.dtype)
     return [result, None] if in_data else [None, result]
 
@@ -167,10 +167,11 @@ correlation = Operation(
     name="correlate",
     result_types=_result_types,
     batch_axes=_batch_axes,
-    reference=_reference,
+    reference=functools.partial(_in_lax, reference.correlate),
     plan=_plan,
     kernel=_kernel,
     jvp=_jvp,
     transpose=_transpose,
+    detour=_detour,
     broadcasts=True,
 )

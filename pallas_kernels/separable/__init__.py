@@ -1,0 +1,1 @@
+"""Separable filters: a one-dimensional filter along each of several axes."""

@@ -1,5 +1,6 @@
 """Pallas GPU kernels for JAX, for the jobs where its stock GPU path is slow or missing."""
 
+from jaxgpuops import ndimage, signal
 from jaxgpuops._core.explain import explain
 from jaxgpuops.convolution.api import conv, conv_transpose
 from jaxgpuops.convolution.general import conv_general_dilated
@@ -28,8 +29,10 @@ __all__ = [
     "inv_sqrtmh",
     "logmh",
     "mask_padding",
+    "ndimage",
     "powmh",
     "project_psd",
+    "signal",
     "sqrtmh",
     "to_blocked",
     "zero_pad",

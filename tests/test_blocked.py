@@ -76,7 +76,13 @@ def check_zero_pad(layout, dtype, implementation):
         ("nChw16c", "aBcd16b", (2, 17, 5, 5), (2, 32, 5, 5), (2, 2, 5, 5, 16)),
         ("nhwc", "acdb", (2, 3, 4, 5), (2, 3, 4, 5), (2, 4, 5, 3)),
         ("OIhw4i16o4i", "ABcd4b16a4b", (17, 33, 3, 2), (32, 48, 3, 2), (2, 3, 3, 2, 4, 16, 4)),
-        ("gOIhw16i16o", "aBCde16c16b", (2, 5, 20, 1, 3), (2, 16, 32, 1, 3), (2, 1, 2, 1, 3, 16, 16)),
+        (
+            "gOIhw16i16o",
+            "aBCde16c16b",
+            (2, 5, 20, 1, 3),
+            (2, 16, 32, 1, 3),
+            (2, 1, 2, 1, 3, 16, 16),
+        ),
         ("IO4i8o8i4o", "BA4b8a8b4a", (33, 70), (64, 96), (3, 2, 4, 8, 8, 4)),
         ("dhwiO3o", "cdebA3a", (4, 2, 3, 1, 5), (6, 2, 3, 1, 5), (3, 1, 5, 2, 2, 3)),
     ],
@@ -135,7 +141,9 @@ def test_each_route(tag, shape, dtype, kernel, kernel_implementation):
 def test_the_launch_does_not_grow_with_blocks_that_hold_no_padding():
     layouts = [jgo.BlockedLayout("nChw16c", (8, c, 56, 56)) for c in (3, 16003)]
     few, many = (
-        jgo.explain(jgo.zero_pad, jax.ShapeDtypeStruct(a.physical_shape, "float32"), a, device="H100")
+        jgo.explain(
+            jgo.zero_pad, jax.ShapeDtypeStruct(a.physical_shape, "float32"), a, device="H100"
+        )
         for a in layouts
     )
     assert few[0].plan == many[0].plan

@@ -36,7 +36,7 @@ def check_choice(name: str, value: Any, choices: Sequence[str | None]) -> None:
         )
 
 
-def as_axes(name: str, value: Any, ndim: int) -> tuple[int, ...]:
+def as_axes(name: str, value: Any, ndim: int, of: str = "x") -> tuple[int, ...]:
     """One axis or a sequence of them, as distinct axes counted from zero."""
     try:
         axes = tuple(map(operator.index, value if np.iterable(value) else [value]))
@@ -45,21 +45,23 @@ def as_axes(name: str, value: Any, ndim: int) -> tuple[int, ...]:
             f"{name}={value!r} must be an integer or a sequence of integers, and static under jit."
         ) from None
     if not all(-ndim <= axis < ndim for axis in axes):
-        mend = f"use axes from {-ndim} to {ndim - 1}" if ndim else "give x an axis"
-        raise ValueError(f"{name}={value!r} is out of range for x, which has {ndim} axes; {mend}.")
+        mend = f"use axes from {-ndim} to {ndim - 1}" if ndim else f"give {of} an axis"
+        raise ValueError(
+            f"{name}={value!r} is out of range for {of}, which has {ndim} axes; {mend}."
+        )
     axes = tuple(axis % ndim for axis in axes)
     if len(set(axes)) < len(axes):
         raise ValueError(f"{name}={value!r} repeats an axis; name each one once.")
     return axes
 
 
-def as_fill(value: Any, dtype: np.dtype) -> np.ndarray | jax.Array:
-    """`fill_value` as a scalar of `dtype`: a NumPy one unless it is traced."""
+def as_fill(value: Any, dtype: np.dtype, name: str = "fill_value") -> np.ndarray | jax.Array:
+    """The value as a scalar of `dtype`: a NumPy one unless it is traced."""
     traced = isinstance(value, jax.core.Tracer)
     fill = value if traced else np.asarray(None if isinstance(value, list | tuple) else value)
     if fill.shape or not (fill.dtype == np.bool_ or jnp.issubdtype(fill.dtype, np.number)):
         raise TypeError(
-            f"fill_value={reprlib.repr(value)} is not a scalar that an array can hold; "
+            f"{name}={reprlib.repr(value)} is not a scalar that an array can hold; "
             "pass one float, or an integer of up to 64 bits."
         )
     holds_fractions = jnp.issubdtype(dtype, np.inexact)
@@ -74,7 +76,7 @@ def as_fill(value: Any, dtype: np.dtype) -> np.ndarray | jax.Array:
         fits = np.isnan(held) == np.isnan(fill) if holds_fractions else held.item() == fill.item()
     if not fits:
         raise ValueError(
-            f"fill_value={value!r} does not fit in {dtype}; use a value that does, or convert x."
+            f"{name}={value!r} does not fit in {dtype}; use a value that does, or convert the data."
         )
     return fill.astype(dtype)
 
@@ -90,7 +92,7 @@ def has_arithmetic(dtype: np.dtype) -> bool:
     return _kind(dtype) is not None
 
 
-def _checked_kind(name: str, dtype: np.dtype) -> int:
+def checked_kind(name: str, dtype: np.dtype) -> int:
     if (kind := _kind(dtype)) is None:
         raise TypeError(
             f"{name} has dtype {dtype}; use bool, an integer of 8 bits or more, a float of 16 bits "
@@ -99,23 +101,23 @@ def _checked_kind(name: str, dtype: np.dtype) -> int:
     return kind
 
 
-def as_result_type(preferred: DTypeLike) -> np.dtype:
+def as_result_type(preferred: DTypeLike, name: str = "preferred_element_type") -> np.dtype:
     try:
         return np.dtype(jax.dtypes.canonicalize_dtype(np.dtype(preferred)))
     except TypeError:
         raise TypeError(
-            f"preferred_element_type={preferred!r} is not a dtype; pass one such as float32."
+            f"{name}={reprlib.repr(preferred)} is not a dtype; pass one such as float32."
         ) from None
 
 
 def product_type(operands: Mapping[str, jax.Array], preferred: DTypeLike | None) -> np.dtype:
     """The result's type for sums of products of these operands."""
-    kind = max(_checked_kind(name, x.dtype) for name, x in operands.items())
+    kind = max(checked_kind(name, x.dtype) for name, x in operands.items())
     if preferred is None:
         with jax.numpy_dtype_promotion("standard"):
             return jnp.result_type(*operands.values())
     dtype = as_result_type(preferred)
-    if _checked_kind("preferred_element_type", dtype) < kind:
+    if checked_kind("preferred_element_type", dtype) < kind:
         types = " and ".join(str(x.dtype) for x in operands.values())
         raise TypeError(
             f"preferred_element_type={dtype} can't hold products of {types}; leave it out, and "

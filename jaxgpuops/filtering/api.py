@@ -87,7 +87,7 @@ def _filtered_axes(x: jax.Array, kernel: jax.Array, axes: Any) -> tuple[int, ...
     return checked
 
 
-def _window(axis: int, size: int, taps: int, mode: Mode, boundary: Boundary) -> Window:
+def window_for(axis: int, size: int, taps: int, mode: Mode, boundary: Boundary) -> Window:
     takes_any_size = mode != "valid" and boundary == "constant"
     if not isinstance(taps, int) or not (isinstance(size, int) or takes_any_size):
         raise ValueError(
@@ -132,7 +132,7 @@ def _filter(
     dtype = product_type({"x": x, "kernel": kernel}, preferred_element_type)
     axes = _filtered_axes(x, kernel, axes)
     windows = {
-        axis: _window(axis, x.shape[axis], taps, mode, boundary)
+        axis: window_for(axis, x.shape[axis], taps, mode, boundary)
         for axis, taps in zip(axes, kernel.shape, strict=True)
     }
     if method == "fft" and not jnp.issubdtype(dtype, np.inexact):
@@ -141,4 +141,4 @@ def _filter(
             "a floating-point preferred_element_type."
         )
     fill = as_fill(fill_value if boundary == "constant" and kernel.size else 0, dtype)
-    return slide(x, kernel, flip, windows, fill, dtype, method, implementation)
+    return slide(x, kernel, flip, axes, windows, fill, dtype, method, implementation)

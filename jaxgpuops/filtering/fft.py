@@ -16,7 +16,9 @@ from pallas_kernels.filtering.problem import Window, output_size
 
 @functools.cache
 def fast_length(least: int) -> int:
-    """The first even length from `least` on with no prime factor above 5."""
+    """An even length from `least` on, with no prime factor above 5."""
+    if (power := 1 << (least - 1).bit_length()) <= 1.1 * least:
+        return power  # On a GPU these take about a third less time for each element.
     powers = range(least.bit_length())
     odd_parts = (3**a * 5**b for a, b in itertools.product(powers, powers))
     return min(odd << max(1, (team.ceil_div(least, odd) - 1).bit_length()) for odd in odd_parts)

@@ -117,7 +117,9 @@ class BlockedLayout:
 def tails_of(layout: BlockedLayout) -> tuple[Tail, ...]:
     form, rank = parse(layout.tag), len(layout.physical_shape)
     return tuple(
-        Tail(place - rank, form.block, tuple(i for i, a in enumerate(form.inner) if a == axis), live)
+        Tail(
+            place - rank, form.block, tuple(i for i, a in enumerate(form.inner) if a == axis), live
+        )
         for place, axis in enumerate(form.outer)
         if (live := layout.shape[axis] % form.block_along(axis))
     )

@@ -40,7 +40,9 @@ def zero(launch: Launch, target: team.Target, x: jax.Array) -> jax.Array:
             return index, value, visit < count
 
         first = member.league_rank.astype(index_type) * (launch.steps * member.team_size)
-        visits = [first + step * member.team_size + member.team_rank for step in range(launch.steps)]
+        visits = [
+            first + step * member.team_size + member.team_rank for step in range(launch.steps)
+        ]
         # All the loads come first, so that they overlap.
         for index, value, wanted in list(map(prepare, visits)):
             member.store_converted(x, index, value, wanted, **whole_vector)

@@ -1,0 +1,1 @@
+"""What `jaxgpuops.ndimage` stands on: SciPy's arguments, arithmetic and Gaussians."""

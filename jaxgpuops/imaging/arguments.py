@@ -1,0 +1,124 @@
+"""Checks the arguments that `scipy.ndimage`'s filters share."""
+
+import dataclasses
+import operator
+import reprlib
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxgpuops._core import arguments
+from jaxgpuops._core.choice import Implementation, check_implementation
+from pallas_kernels import team
+from pallas_kernels.filtering.problem import Window
+
+_BOUNDARIES = {
+    **{mode: mode for mode in ("reflect", "constant", "nearest", "mirror", "wrap")},
+    "grid-mirror": "reflect",
+    "grid-constant": "constant",
+    "grid-wrap": "wrap",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """The image, and what applies to every pass over it."""
+
+    image: jax.Array
+    dtype: np.dtype  # Of the result.
+    cval: Any  # A Python number, unless it is traced.
+    implementation: Implementation
+
+    def on(self, image: jax.Array) -> "Job":
+        return dataclasses.replace(self, image=image)
+
+    def to_complex(self) -> "Job":
+        dtype = arguments.as_result_type(np.promote_types(self.dtype, np.complex64))
+        return dataclasses.replace(self, dtype=dtype)
+
+    def axes(self, axes: Any) -> tuple[int, ...]:
+        ndim = self.image.ndim
+        return arguments.as_axes("axes", range(ndim) if axes is None else axes, ndim, "input")
+
+    def axis(self, axis: Any) -> int:
+        return arguments.as_axes("axis", as_integer("axis", axis), self.image.ndim, "input")[0]
+
+    def window(
+        self, axis: int, taps: int, mode: Any, origin: Any = 0, flip: bool = False
+    ) -> Window:
+        """With `flip`, the origin is a convolution's."""
+        arguments.check_choice("mode", mode, list(_BOUNDARIES))
+        if not isinstance(self.image.shape[axis] + taps, int):
+            raise ValueError(
+                f"axis {axis} has size {self.image.shape[axis]} in input and {taps} in the filter, "
+                "and can't be filtered with symbolic sizes; leave only other axes symbolic."
+            )
+        low = taps // 2 + as_integer("origin", origin)
+        if not 0 <= low < taps:
+            raise ValueError(
+                f"origin={origin!r} lies outside a filter of {taps} taps; use {-(taps // 2)} to "
+                f"{(taps - 1) // 2}."
+            )
+        margins = (taps - 1 - low, low) if flip else (low, taps - 1 - low)
+        return Window(*margins, _BOUNDARIES[mode])
+
+
+def as_job(input: Any, output: Any, cval: Any, implementation: Implementation) -> Job:
+    check_implementation(implementation)
+    image = arguments.as_array("input", input)
+    arguments.checked_kind("input", image.dtype)
+    if isinstance(output, np.ndarray | jax.Array):
+        raise TypeError(
+            f"output is an array of shape {output.shape}, and JAX writes into none; pass its dtype, "
+            "and use the result."
+        )
+    dtype = image.dtype if output is None else arguments.as_result_type(output, "output")
+    arguments.checked_kind("output", dtype)
+    # A number of the widest kind that the image allows. Each pass narrows it as far as it may.
+    kind = np.dtype(complex if team.is_complex(image.dtype) else float)
+    if isinstance(cval, jax.core.Tracer):
+        cval = arguments.as_fill(cval, arguments.as_result_type(kind), "cval")
+    else:
+        arguments.as_fill(cval, kind, "cval")
+        cval = np.asarray(cval).item()
+    job = Job(image, np.dtype(dtype), cval, implementation)
+    return job.to_complex() if team.is_complex(image.dtype) else job
+
+
+def as_integer(name: str, value: Any, least: int | None = None) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(
+            f"{name}={reprlib.repr(value)} must be an integer, and static under jit."
+        ) from None
+    if least is not None and number < least:
+        raise ValueError(f"{name}={value!r} is too small; use {least} or more.")
+    return number
+
+
+def as_weights(value: Any, rank: int) -> np.ndarray | jax.Array:
+    """A NumPy array unless they are traced, so that whole numbers can be seen to be whole."""
+    weights = arguments.as_array("weights", value)
+    arguments.checked_kind("weights", weights.dtype)
+    if weights.ndim != rank or 0 in weights.shape:
+        raise ValueError(
+            f"weights has shape {weights.shape}; give it {rank} axes, one for each that is "
+            "filtered, with a tap or more along each."
+        )
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    return weights if traced else np.asarray(value)
+
+
+def per_axis(name: str, value: Any, count: int) -> list[Any]:
+    """One value for all the filtered axes, or one for each."""
+    if isinstance(value, str) or not np.iterable(value):
+        return [value] * count
+    values = list(value)
+    if len(values) != count:
+        raise ValueError(
+            f"{name}={reprlib.repr(value)} has {len(values)} entries for {count} axes; give one "
+            "value, or one for each axis."
+        )
+    return values

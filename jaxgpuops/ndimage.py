@@ -1,0 +1,318 @@
+"""`scipy.ndimage`'s linear filters, with its arguments and its values.
+
+They share these arguments:
+    output: The result's dtype, and never an array. The default is `input`'s.
+    mode: How `input` is extended: "reflect", "constant", "nearest", "mirror", "wrap",
+        "grid-mirror", "grid-constant" or "grid-wrap". Also one for each filtered axis.
+    cval: What lies outside `input` in the constant modes.
+    origin: How far the filter is shifted towards lower indices. Also one for each filtered axis.
+    axes: The axes to filter. The default is all of them.
+    implementation: "auto", "pallas", "interpret" or "reference".
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgpuops._core.choice import Implementation
+from jaxgpuops.imaging import arithmetic, gaussian
+from jaxgpuops.imaging.arguments import Job, as_integer, as_job, as_weights, per_axis
+from jaxgpuops.imaging.arithmetic import Pass
+
+__all__ = [
+    "convolve",
+    "convolve1d",
+    "correlate",
+    "correlate1d",
+    "gaussian_filter",
+    "gaussian_filter1d",
+    "gaussian_gradient_magnitude",
+    "gaussian_laplace",
+    "laplace",
+    "prewitt",
+    "sobel",
+    "uniform_filter",
+    "uniform_filter1d",
+]
+
+
+def correlate(
+    input: Any,
+    weights: Any,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: Any = 0.0,
+    origin: Any = 0,
+    *,
+    axes: Any = None,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """Correlates with the conjugate of `weights`, whose axes meet `axes` in ascending order."""
+    job = as_job(input, output, cval, implementation)
+    return _filter(job, job.axes(axes), weights, mode, origin, flip=False)
+
+
+def convolve(
+    input: Any,
+    weights: Any,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: Any = 0.0,
+    origin: Any = 0,
+    *,
+    axes: Any = None,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """Convolves with `weights`, whose axes meet `axes` in ascending order."""
+    job = as_job(input, output, cval, implementation)
+    return _filter(job, job.axes(axes), weights, mode, origin, flip=True)
+
+
+def correlate1d(
+    input: Any,
+    weights: Any,
+    axis: int = -1,
+    output: Any = None,
+    mode: str = "reflect",
+    cval: Any = 0.0,
+    origin: int = 0,
+    *,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """Correlates with the conjugate of `weights` along one axis."""
+    job = as_job(input, output, cval, implementation)
+    return _filter(job, (job.axis(axis),), weights, mode, origin, flip=False)
+
+
+def convolve1d(
+    input: Any,
+    weights: Any,
+    axis: int = -1,
+    output: Any = None,
+    mode: str = "reflect",
+    cval: Any = 0.0,
+    origin: int = 0,
+    *,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """Convolves with `weights` along one axis."""
+    job = as_job(input, output, cval, implementation)
+    return _filter(job, (job.axis(axis),), weights, mode, origin, flip=True)
+
+
+def gaussian_filter(
+    input: Any,
+    sigma: Any,
+    order: Any = 0,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: Any = 0.0,
+    truncate: float = 4.0,
+    *,
+    radius: Any = None,
+    axes: Any = None,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """Smooths with a Gaussian, or with its derivative of some `order`.
+
+    The filter reaches `radius` elements to each side, or else `truncate` times `sigma`. With
+    `radius`, `sigma` may be traced and differentiated. `sigma`, `order` and `radius` may each have
+    a value for every filtered axis, and a `sigma` of zero leaves its axis alone.
+    """
+    job = as_job(input, output, cval, implementation)
+    return gaussian.smooth(job, job.axes(axes), sigma, order, mode, truncate, radius)
+
+
+def gaussian_filter1d(
+    input: Any,
+    sigma: Any,
+    axis: int = -1,
+    order: int = 0,
+    output: Any = None,
+    mode: str = "reflect",
+    cval: Any = 0.0,
+    truncate: float = 4.0,
+    *,
+    radius: int | None = None,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """`gaussian_filter` along one axis."""
+    job = as_job(input, output, cval, implementation)
+    return gaussian.smooth(job, [job.axis(axis)], sigma, order, mode, truncate, radius)
+
+
+def gaussian_laplace(
+    input: Any,
+    sigma: Any,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: Any = 0.0,
+    *,
+    axes: Any = None,
+    truncate: float = 4.0,
+    radius: Any = None,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """The sum of `gaussian_filter`'s second derivatives along `axes`."""
+    job = as_job(input, output, cval, implementation)
+    axes, ndim = job.axes(axes), job.image.ndim
+    sigma = per_axis("sigma", sigma, len(axes))
+    if len(axes) < ndim:
+        sigma = [sigma[axes.index(axis)] if axis in axes else 0 for axis in range(ndim)]
+    return _sum_over_axes(job, axes, mode, _gaussian_derivative(job, sigma, 2, truncate, radius))
+
+
+def gaussian_gradient_magnitude(
+    input: Any,
+    sigma: Any,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: Any = 0.0,
+    *,
+    axes: Any = None,
+    truncate: float = 4.0,
+    radius: Any = None,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """The norm of `gaussian_filter`'s first derivatives along `axes`. Its gradient is 0 at 0.
+
+    As in SciPy, it smooths along every axis: give the others a `sigma` of zero to leave them.
+    """
+    job = as_job(input, output, cval, implementation)
+    axes, derivative = job.axes(axes), _gaussian_derivative(job, sigma, 1, truncate, radius)
+    squares = _sum_over_axes(job, axes, mode, lambda *term: (slope := derivative(*term)) * slope)
+    if not axes:
+        return squares
+    if not jnp.issubdtype(squares.dtype, np.inexact):
+        return jnp.sqrt(squares.astype(arithmetic.float_type(job))).astype(job.dtype)
+    return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+
+
+def uniform_filter(
+    input: Any,
+    size: Any = 3,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: Any = 0.0,
+    origin: Any = 0,
+    *,
+    axes: Any = None,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """The mean over a box, with one `size` or with one for each filtered axis."""
+    job = as_job(input, output, cval, implementation)
+    axes, windows = job.axes(axes), {}
+    named = {"size": size, "mode": mode, "origin": origin}
+    columns = [per_axis(name, value, len(axes)) for name, value in named.items()]
+    for axis, size, mode, origin in zip(axes, *columns, strict=True):
+        if (size := as_integer("size", size, least=0)) > 1:
+            windows[axis] = job.window(axis, size, mode, origin)
+    return arithmetic.means(job, windows)
+
+
+def uniform_filter1d(
+    input: Any,
+    size: int,
+    axis: int = -1,
+    output: Any = None,
+    mode: str = "reflect",
+    cval: Any = 0.0,
+    origin: int = 0,
+    *,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """The mean of `size` neighbours along one axis."""
+    job = as_job(input, output, cval, implementation)
+    axis, size = job.axis(axis), as_integer("size", size, least=1)
+    return arithmetic.means(job, {axis: job.window(axis, size, mode, origin)})
+
+
+def sobel(
+    input: Any,
+    axis: int = -1,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: Any = 0.0,
+    *,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """Correlates with (-1, 0, 1) along `axis`, and with (1, 2, 1) along every other."""
+    return _edges(as_job(input, output, cval, implementation), axis, mode, [1, 2, 1])
+
+
+def prewitt(
+    input: Any,
+    axis: int = -1,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: Any = 0.0,
+    *,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """Correlates with (-1, 0, 1) along `axis`, and with (1, 1, 1) along every other."""
+    return _edges(as_job(input, output, cval, implementation), axis, mode, [1, 1, 1])
+
+
+def laplace(
+    input: Any,
+    output: Any = None,
+    mode: Any = "reflect",
+    cval: Any = 0.0,
+    *,
+    axes: Any = None,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """The sum of the correlations with (1, -2, 1) along `axes`."""
+    job = as_job(input, output, cval, implementation)
+
+    def second_difference(axis: int, mode: str) -> jax.Array:
+        return arithmetic.correlate(job, np.array([1, -2, 1]), {axis: job.window(axis, 3, mode)})
+
+    return _sum_over_axes(job, job.axes(axes), mode, second_difference)
+
+
+def _filter(
+    job: Job, axes: tuple[int, ...], weights: Any, mode: Any, origin: Any, flip: bool
+) -> jax.Array:
+    weights = as_weights(weights, len(axes))
+    job = job.to_complex() if np.iscomplexobj(weights) else job
+    if len(axes) == job.image.ndim:  # SciPy then ignores their order for the origins too.
+        axes = tuple(sorted(axes))
+    modes, origins = per_axis("mode", mode, len(axes)), per_axis("origin", origin, len(axes))
+    windows = {
+        axis: job.window(axis, taps, modes[axes.index(axis)], origins[axes.index(axis)], flip)
+        for axis, taps in zip(sorted(axes), weights.shape, strict=True)
+    }
+    backwards = (slice(None, None, -1),) * weights.ndim
+    return arithmetic.correlate(job, weights[backwards] if flip else weights.conj(), windows)
+
+
+def _edges(job: Job, axis: int, mode: Any, smoothing: list[int]) -> jax.Array:
+    axis, modes = job.axis(axis), per_axis("mode", mode, job.image.ndim)
+    filters = {axis: [-1, 0, 1]} | {a: smoothing for a in range(job.image.ndim) if a != axis}
+    passes = [Pass(a, np.array(taps), job.window(a, 3, modes[a])) for a, taps in filters.items()]
+    return arithmetic.in_turn(job, passes)
+
+
+def _gaussian_derivative(
+    job: Job, sigma: Any, order: int, truncate: float, radius: Any
+) -> Callable[[int, str], jax.Array]:
+    every_axis = range(job.image.ndim)
+
+    def along(axis: int, mode: str) -> jax.Array:
+        orders = [order * (a == axis) for a in every_axis]
+        return gaussian.smooth(job, every_axis, sigma, orders, mode, truncate, radius)
+
+    return along
+
+
+def _sum_over_axes(
+    job: Job, axes: tuple[int, ...], mode: Any, term: Callable[[int, str], jax.Array]
+) -> jax.Array:
+    """As in SciPy, an axis's mode applies to the whole of its term."""
+    terms = list(map(term, axes, per_axis("mode", mode, len(axes))))
+    return functools.reduce(jnp.add, terms) if terms else arithmetic.cast(job.image, job.dtype)

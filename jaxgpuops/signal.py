@@ -1,0 +1,209 @@
+"""`scipy.signal`'s convolutions, with its arguments and its values.
+
+Each also takes `implementation`. Types promote as in JAX, and `method` defaults to "direct", which
+keeps a NaN to the outputs whose window holds it.
+"""
+
+from typing import Any, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgpuops._core.arguments import as_array, as_axes, as_fill, check_choice, product_type
+from jaxgpuops._core.choice import Implementation, check_implementation
+from jaxgpuops.filtering import api
+from jaxgpuops.filtering.api import Boundary, Mode, window_for
+from jaxgpuops.filtering.method import Method
+from jaxgpuops.filtering.slide import slide
+from pallas_kernels.filtering.problem import Window
+
+__all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve"]
+
+_BOUNDARIES: dict[str, Boundary] = {
+    "fill": "constant",
+    "pad": "constant",
+    "wrap": "wrap",
+    "circular": "wrap",
+    "symm": "reflect",
+    "symmetric": "reflect",
+}
+
+
+def convolve(
+    in1: Any,
+    in2: Any,
+    mode: Mode = "full",
+    method: Method = "direct",
+    *,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """Convolves two arrays of one rank.
+
+    Args:
+        in1: The first array.
+        in2: The second.
+        mode: "full", "same" (`in1`'s shape) or "valid", where either array may be the larger.
+        method: "direct", "fft" or "auto". Integers always take "direct", which is exact.
+        implementation: "auto", "pallas", "interpret" or "reference".
+    """
+    check_choice("method", method, get_args(Method))
+    in1, in2, dtype = _operands(in1, in2, mode, implementation)
+    # Convolution commutes, and sliding the smaller array costs far less.
+    if _swaps(in1, in2, mode, range(in1.ndim)) or (mode == "full" and _is_smaller(in1, in2)):
+        in1, in2 = in2, in1
+    method = method if jnp.issubdtype(dtype, np.inexact) else "direct"
+    return api.convolve(in1, in2, mode, method=method, implementation=implementation)
+
+
+def correlate(
+    in1: Any,
+    in2: Any,
+    mode: Mode = "full",
+    method: Method = "direct",
+    *,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """Correlates `in1` with the conjugate of `in2`. The arguments are `convolve`'s."""
+    in1, in2, _ = _operands(in1, in2, mode, implementation)
+    return convolve(in1, jnp.flip(in2.conj()), mode, method, implementation=implementation)
+
+
+def convolve2d(
+    in1: Any,
+    in2: Any,
+    mode: Mode = "full",
+    boundary: str = "fill",
+    fillvalue: Any = 0,
+    *,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """Convolves two matrices.
+
+    Args:
+        in1: The first matrix.
+        in2: The second.
+        mode: "full", "same" (`in1`'s shape) or "valid", where either matrix may be the larger.
+        boundary: How `in1` is extended: "fill", "wrap" or "symm".
+        fillvalue: What lies outside `in1` when `boundary` is "fill".
+        implementation: "auto", "pallas", "interpret" or "reference".
+    """
+    return _filter2d(True, in1, in2, mode, boundary, fillvalue, implementation)
+
+
+def correlate2d(
+    in1: Any,
+    in2: Any,
+    mode: Mode = "full",
+    boundary: str = "fill",
+    fillvalue: Any = 0,
+    *,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """Correlates `in1` with the conjugate of `in2`. The arguments are `convolve2d`'s.
+
+    As in SciPy, "same" centres a filter of even length one place away from where `correlate` does.
+    """
+    return _filter2d(False, in1, in2, mode, boundary, fillvalue, implementation)
+
+
+def fftconvolve(
+    in1: Any,
+    in2: Any,
+    mode: Mode = "full",
+    axes: Any = None,
+    *,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """Convolves by XLA's FFT, whatever the `implementation`. Integers become floats.
+
+    Args:
+        in1: The first array.
+        in2: The second, of the same rank.
+        mode: "full", "same" (`in1`'s shape) or "valid", where either array may be the larger.
+        axes: Those to convolve along; the default is all. The arrays broadcast on the others.
+        implementation: "auto", "pallas", "interpret" or "reference".
+    """
+    in1, in2, dtype = _operands(in1, in2, mode, implementation)
+    if not jnp.issubdtype(dtype, np.inexact):
+        dtype = jnp.result_type(float)
+    if 0 in (*in1.shape, *in2.shape):
+        return jnp.zeros(0, dtype)
+    every_axis = tuple(range(in1.ndim))
+    chosen = every_axis if axes is None else as_axes("axes", axes, in1.ndim, "in1")
+    if axes is not None and not chosen:
+        raise ValueError(f"axes={axes!r} is empty; name an axis, or leave it out for all of them.")
+    sliding = [axis for axis in chosen if 1 not in (in1.shape[axis], in2.shape[axis])]
+    for axis in set(every_axis) - set(sliding):
+        size, other = in1.shape[axis], in2.shape[axis]
+        if size != other and 1 not in (size, other):
+            raise ValueError(
+                f"in1 of shape {in1.shape} and in2 of shape {in2.shape} don't broadcast on axis "
+                f"{axis}, which axes={axes!r} leaves out; add it, or make the sizes agree."
+            )
+        if mode == "same" and size == 1:
+            in2 = lax.index_in_dim(in2, (other - 1) // 2, axis)
+    if _swaps(in1, in2, mode, sliding):
+        in1, in2 = in2, in1
+    windows = {a: window_for(a, in1.shape[a], in2.shape[a], mode, "constant") for a in sliding}
+    return slide(in1, in2, True, every_axis, windows, np.zeros(()), dtype, "fft", implementation)
+
+
+def _operands(
+    in1: Any, in2: Any, mode: Mode, implementation: Implementation
+) -> tuple[jax.Array, jax.Array, np.dtype]:
+    """Both as arrays, and the type of their product."""
+    check_choice("mode", mode, get_args(Mode))
+    check_implementation(implementation)
+    in1, in2 = as_array("in1", in1), as_array("in2", in2)
+    if in1.ndim != in2.ndim:
+        raise ValueError(
+            f"in1 has shape {in1.shape} and in2 has shape {in2.shape}; give them the same number "
+            "of axes, or use jaxgpuops.convolve, which takes batch axes."
+        )
+    return in1, in2, product_type({"in1": in1, "in2": in2}, None)
+
+
+def _is_smaller(in1: jax.Array, in2: jax.Array) -> bool:
+    return isinstance(in1.size + in2.size, int) and in1.size < in2.size
+
+
+def _swaps(in1: jax.Array, in2: jax.Array, mode: Mode, axes: Any) -> bool:
+    """Whether "valid" has to slide `in1` inside `in2`."""
+    margins = [in1.shape[axis] - in2.shape[axis] for axis in axes]
+    if mode != "valid" or all(not isinstance(n, int) or n >= 0 for n in margins):
+        return False
+    if all(not isinstance(n, int) or n <= 0 for n in margins):
+        return True
+    raise ValueError(
+        f'mode="valid" needs one array to fit inside the other, but in1 has shape {in1.shape} and '
+        f'in2 has shape {in2.shape}; use mode="same" or "full".'
+    )
+
+
+def _filter2d(
+    flip: bool,
+    in1: Any,
+    in2: Any,
+    mode: Mode,
+    boundary: str,
+    fillvalue: Any,
+    implementation: Implementation,
+) -> jax.Array:
+    check_choice("boundary", boundary, list(_BOUNDARIES))
+    in1, in2, dtype = _operands(in1, in2, mode, implementation)
+    if in1.ndim != 2:
+        raise ValueError(
+            f"in1 has shape {in1.shape}, and must be a matrix; use convolve or correlate for other "
+            "ranks, or vmap for a batch."
+        )
+    if swapped := _swaps(in1, in2, mode, (0, 1)):
+        in1, in2 = in2, in1
+    extension = _BOUNDARIES[boundary]
+    windows = {a: window_for(a, in1.shape[a], in2.shape[a], mode, extension) for a in (0, 1)}
+    if not flip:  # Only an even filter's "same" has unequal margins.
+        windows = {a: Window(w.high, w.low, w.boundary) for a, w in windows.items()}
+    fill = as_fill(fillvalue if extension == "constant" and in2.size else 0, dtype, "fillvalue")
+    result = slide(in1, in2, flip, (0, 1), windows, fill, dtype, "direct", implementation)
+    return jnp.flip(result) if swapped and not flip else result

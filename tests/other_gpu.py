@@ -13,6 +13,7 @@ from tests.offline import compile_for_gpu
 
 def everything(x, small, large):
     x = jgo.convolve(jgo.mask_padding(x, 77), small, "same")
+    x = jgo.zero_pad(jgo.ndimage.gaussian_filter(x, 1), jgo.BlockedLayout("A300a", (89_999,)))
     x = jgo.expmh(jgo.convolve(x, large, "same").reshape(-1, 3, 3))
     images, weights = x.reshape(25, 30, 30, 4).astype("bfloat16"), small[:4, :, None, None]
     y, transpose = jax.vjp(jgo.conv, images, weights.astype("bfloat16"))

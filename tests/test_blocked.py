@@ -13,10 +13,20 @@ import pytest
 import jaxgpuops as jgo
 from tests.helpers import assert_same, launches, random, run
 
-DTYPES = (
-    "int8 float32 bfloat16 complex64 float8_e5m2 uint64 bool float16 complex128 float64 int16 "
-    "float8_e4m3fn"
-).split()
+DTYPES = [
+    "int8",
+    "float32",
+    "bfloat16",
+    "complex64",
+    "float8_e5m2",
+    "uint64",
+    "bool",
+    "float16",
+    "complex128",
+    "float64",
+    "int16",
+    "float8_e4m3fn",
+]
 
 
 def offsets(layout):

@@ -9,7 +9,7 @@ from PIL import Image
 
 from jaxgpuops.cli.main import main
 from jaxgpuops.cli.orientation import analyse, pad_into_batch
-from jaxgpuops.cli.rows import convnext, convolution, dense, eigen, filtering
+from jaxgpuops.cli.rows import convnext, convolution, dense, eigen, filtering, gaussian, padding
 from pallas_kernels import team
 
 
@@ -78,7 +78,12 @@ def test_bench_refuses_a_cpu(monkeypatch, capsys):
 
 
 def test_the_benchmarks_error_check_passes_right_answers_only(x64):
-    for row in filtering.rows_for_filter((2, 9, 12), (3, 4), "float32", target=1):
+    for row in (
+        *filtering.rows_for_filter((2, 9, 12), (3, 4), "float32", target=1),
+        filtering.method_row((2, 9, 12), (3, 4), "float32"),
+        gaussian.gaussian_row((2, 9, 12), 1, (1, 2), target=1),
+        padding.blocked_row(8, (2, 11, 3, 3), "float32", target=1),
+    ):
         for f in (row.ours, *row.peers.values()):
             assert row.error(f(*row.operands)) < 1e-5 < row.error(1.01 * f(*row.operands))
 
@@ -122,8 +127,9 @@ def test_the_benchmarks_eigh_error_checks_pass_right_answers_only(x64):
 @pytest.mark.gpu
 def test_bench_writes_json(tmp_path):
     assert main(["bench", "padding", "--json", str(tmp_path / "out.json")]) == 0
-    (row,) = json.loads((tmp_path / "out.json").read_text())["rows"]
-    assert row["error"] == 0 and row["peer"] in ("where", ".at[].set")
+    rows = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert len(rows) == 5
+    assert all(row["error"] == 0 and row["peer"] in ("where", ".at[].set") for row in rows)
 
 
 @pytest.mark.parametrize(("name", "reason"), [("out", ".png"), ("nowhere/out.png", "No such file")])

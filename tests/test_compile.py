@@ -58,6 +58,16 @@ def test_filters_of_every_type(dtype, taps, x64):
     )
 
 
+@pytest.mark.parametrize(
+    ("dtype", "output"),
+    [("float32",) * 2, ("bfloat16",) * 2, ("float64",) * 2, ("uint8", "float32")],
+)
+@pytest.mark.parametrize("shape", [(2047, 2049), (3, 1100, 1000, 700)], ids=["image", "past 2^31"])
+def test_a_fused_gaussian_keeps_nothing_between_its_passes(shape, dtype, output, x64):
+    options = {"sigma": 1, "output": output, "axes": range(len(shape))[-3:]}
+    assert temporary_bytes(jgo.ndimage.gaussian_filter, (shape, dtype), **options) < 4096
+
+
 def test_filters_past_2_to_the_31_elements():
     for taps in (3, 3), (32790, 32790):
         assert (
@@ -253,5 +263,5 @@ def test_other_supported_gpus(name):
     environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
     assert (
         subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1]).strip()
-        == b"11 kernels"
+        == b"13 kernels"
     )

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 import jaxgpuops as jgo
+from jaxgpuops import ndimage
 
 X, K, SQUARE = np.ones((4, 5), np.float32), np.ones(3, np.float32), np.eye(2, dtype=np.float32)
 IMAGES, WEIGHTS = np.ones((2, 5, 5, 6), np.float32), np.ones((4, 3, 3, 3), np.float32)
+LAYOUT = jgo.BlockedLayout("A4a", (5,))
 conv = functools.partial(jgo.conv, IMAGES, WEIGHTS)
 conv_transpose = functools.partial(jgo.conv_transpose, IMAGES[..., :4], WEIGHTS)
 general = functools.partial(
@@ -26,7 +28,8 @@ general = functools.partial(
 BAD_CALLS = [
     (lambda: jgo.correlate(X, K, "middle"), ValueError, "mode='middle'.*'full'"),
     (lambda: jgo.correlate(X, K, boundary="edge"), ValueError, "boundary='edge'.*'nearest'"),
-    (lambda: jgo.correlate(X, K, method="fft"), ValueError, "method='fft'.*'direct'"),
+    (lambda: jgo.correlate(X, K, method="fast"), ValueError, "method='fast'.*'direct'"),
+    (lambda: jgo.convolve([1, 2], [1], method="fft"), TypeError, 'method="fft".*int32.*"direct"'),
     (lambda: jgo.correlate(X, K, implementation="triton"), ValueError, "implementation='triton'"),
     (lambda: jgo.convolve([1, 2], [1, 10, 100, 1000], "valid"), ValueError, "4 taps.*2 elements"),
     (lambda: jgo.correlate(K, X), ValueError, r"kernel has shape \(4, 5\).*vmap"),
@@ -52,6 +55,30 @@ BAD_CALLS = [
     (lambda: jgo.correlate(X, K, fill_value=[1, 2]), TypeError, r"fill_value=\[1, 2\]"),
     (lambda: jgo.correlate(X, K, fill_value=1j), ValueError, "fill_value=1j.*float32"),
     (lambda: jgo.correlate([1, 2], [1], fill_value=0.5), ValueError, "fill_value=0.5.*int32"),
+    (lambda: jgo.signal.convolve(X, K), ValueError, r"in1 has shape \(4, 5\).*number of axes"),
+    (lambda: jgo.signal.correlate(X, X.T, "valid"), ValueError, 'mode="valid".*fit inside'),
+    (lambda: jgo.signal.convolve(K, K, method="fast"), ValueError, "method='fast'"),
+    (lambda: jgo.signal.convolve2d(K, K), ValueError, r"in1 has shape \(3,\).*matrix"),
+    (lambda: jgo.signal.convolve2d(X, X, boundary="edge"), ValueError, "boundary='edge'.*'symm'"),
+    (lambda: jgo.signal.correlate2d(X, X, fillvalue=1j), ValueError, "fillvalue=1j"),
+    (lambda: jgo.signal.fftconvolve(X, X.T, axes=0), ValueError, "don't broadcast on axis 1"),
+    (lambda: jgo.signal.fftconvolve(X, X, axes=()), ValueError, r"axes=\(\) is empty"),
+    (lambda: ndimage.sobel(X, mode="edge"), ValueError, "mode='edge'.*'grid-wrap'"),
+    (lambda: ndimage.sobel(X, mode=["wrap"] * 3), ValueError, "mode=.*3 entries for 2 axes"),
+    (lambda: ndimage.sobel(X, 2), ValueError, "axis=2 is out of range for input"),
+    (lambda: ndimage.laplace(X, X), TypeError, "output is an array.*dtype"),
+    (lambda: ndimage.laplace(X, "wide"), TypeError, "output='wide'"),
+    (lambda: ndimage.laplace(X, cval=1j), ValueError, "cval=1j"),
+    (lambda: ndimage.convolve(X, K), ValueError, r"weights has shape \(3,\).*2 axes"),
+    (lambda: ndimage.convolve1d(X, []), ValueError, r"weights has shape \(0,\)"),
+    (lambda: ndimage.convolve1d(X, K, origin=2), ValueError, "origin=2.*-1 to 1"),
+    (lambda: ndimage.uniform_filter(X, 2.5), TypeError, "size=2.5.*integer"),
+    (lambda: ndimage.uniform_filter1d(X, 0), ValueError, "size=0.*1 or more"),
+    (lambda: ndimage.gaussian_filter(X, 1, -1), ValueError, "order=-1"),
+    (lambda: ndimage.gaussian_filter(X, np.nan), ValueError, "sigma=nan"),
+    (lambda: ndimage.gaussian_filter(X, 1, radius=-2), ValueError, "radius=-2"),
+    (lambda: ndimage.gaussian_filter(X, 1, truncate=-1), ValueError, "truncate=-1"),
+    (lambda: jax.jit(ndimage.gaussian_filter)(X, 1.0), ValueError, "sigma is traced.*radius"),
     (lambda: jgo.conv(X, WEIGHTS), ValueError, r"x has shape \(4, 5\).*\(N, \*spatial"),
     (lambda: jgo.conv(IMAGES, WEIGHTS[0]), ValueError, r"w has shape \(3, 3, 3\).*2 spatial"),
     (lambda: jgo.conv(IMAGES[..., :5], WEIGHTS), ValueError, "5 channels.*groups of 3"),
@@ -123,6 +150,10 @@ BAD_CALLS = [
     (lambda: jgo.mask_padding(K, 2), ValueError, "axis=1 is out of range"),
     (lambda: jgo.mask_padding(X, 2, (0, 1)), ValueError, "lengths=2 does not match axis"),
     (lambda: jgo.mask_padding(np.uint8(X), 2, fill_value=-1), ValueError, "fill_value=-1.*uint8"),
+    (lambda: jgo.zero_pad(X, "A4a"), TypeError, "layout='A4a'.*BlockedLayout"),
+    (lambda: jgo.zero_pad(X, LAYOUT), ValueError, r"y has shape \(4, 5\).*is \(2, 4\)"),
+    (lambda: jgo.from_blocked(K, LAYOUT), ValueError, r"y has shape \(3,\).*is \(2, 4\)"),
+    (lambda: jgo.to_blocked(X, LAYOUT), ValueError, r"x has shape \(4, 5\).*is \(5,\)"),
     (lambda: jgo.explain(jgo.eigh, SQUARE, device="Z80"), ValueError, "device='Z80'.*H100"),
     (
         lambda: jgo.mask_padding(X.astype(jnp.float8_e4m3fn), 2, fill_value=np.inf),

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.ndimage
 import scipy.signal
 
 import jaxgpuops as jgo
@@ -78,6 +79,18 @@ def test_random_geometry_over_many_tiles(seed):
     assert_same(result, expected.round().astype(dtype))
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_random_gaussians_over_many_tiles(seed):
+    rng = np.random.default_rng(seed)
+    rank = 2 + seed % 3
+    x = rng.standard_normal(rng.integers(1, [2500, 200, 50][rank - 2], rank), np.float32)
+    sigma = rng.uniform(0.3, [7, 3, 2][rank - 2], rank) * (rng.random(rank) < 0.85)
+    sigma[rng.integers(rank)] = 1
+    options = {"sigma": sigma, "mode": rng.choice(list(filter_oracle.BOUNDARIES), rank).tolist()}
+    result = run(jgo.ndimage.gaussian_filter, x, implementation="pallas", **options)
+    np.testing.assert_allclose(result, scipy.ndimage.gaussian_filter(x, **options), atol=2e-6)
+
+
 def test_a_hundred_thousand_filters_take_one_launch():
     rng = np.random.default_rng(0)
     x, kernels = whole_numbers(rng, (100_000, 33)), whole_numbers(rng, (100_000, 5))
@@ -119,6 +132,14 @@ class TestPast2To31Elements:
         ends = jax.lax.slice_in_dim(y, 0, 2), jax.lax.slice_in_dim(y, 2**31 - 2, 2**31 + 3)
         assert_same(np.concatenate(ends), np.int8([6, 3, 3, 4, 6, 9, 8]))
 
+    def test_the_fused_kernel(self):
+        x = jnp.ones((2, 32800, 32800), np.float16)
+        f = functools.partial(jgo.ndimage.uniform_filter, size=2, mode="constant", axes=(1, 2))
+        assert jgo.explain(f, x)[0].kernel == "fused"
+        y = f(x)
+        assert y[-1, -1, 0] == y[-1, 0, -1] == 0.5 and y[-1, 0, 0] == 0.25
+        assert (y[:, 1:, 1:] == 1).all()
+
     def test_the_global_kernel(self):
         x = jnp.ones((2, 32800, 32800), np.int8).at[-1, -1, -1].set(5)
         kernel = jnp.ones((2, 32799, 32799), np.int8)
@@ -146,3 +167,10 @@ class TestPast2To31Elements:
         )
         assert_same(y.min(2).sum(1), np.int32([32800, 7, 32799]))
         assert_same(y.max(2).sum(1), np.int32([32800, 7, 32799]))
+
+    def test_zero_pad(self):
+        layout = jgo.BlockedLayout("nChw32c", (3, 35, 3400, 3400))
+        y = jgo.zero_pad(jnp.ones(layout.physical_shape, np.int8), layout, implementation="pallas")
+        expected = np.broadcast_to(np.arange(64).reshape(2, 32) < 35, (3, 2, 32)).astype(np.int8)
+        assert_same(y.min((2, 3)), expected)
+        assert_same(y.max((2, 3)), expected)

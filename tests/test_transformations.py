@@ -14,16 +14,21 @@ from tests.matrices import positive_definite
 
 TAPS = np.float32([1, -2, 3])
 DEPTHWISE = np.stack([TAPS, TAPS[::-1]])[..., None]
+BLOCKED = jgo.BlockedLayout("A2a", (3,))
 X = random(np.random.default_rng(0), (8, 2, 2), "float32")
 
 # Each maps a batch of 2 x 2 matrices to another.
 OPERATIONS = {
     "correlate": lambda x, **how: jgo.correlate(x, TAPS, "same", boundary="reflect", **how),
+    "gaussian_filter": lambda x, **how: jgo.ndimage.gaussian_filter(
+        x, 1, radius=1, axes=(-2, -1), **how
+    ),
     "conv": lambda x, **how: jgo.conv(x, DEPTHWISE, TAPS[:2], padding="SAME", **how),
     "conv_transpose": lambda x, **how: jgo.conv_transpose(x, DEPTHWISE, padding=1, groups=2, **how),
     "eigh": lambda x, **how: jgo.eigh(x, **how).eigenvectors,
     "expmh": jgo.expmh,
     "mask_padding": lambda x, **how: jgo.mask_padding(x, 1, **how),
+    "zero_pad": lambda x, **how: jax.vmap(lambda y: jgo.zero_pad(y, BLOCKED, **how))(x),
 }
 
 

@@ -1,6 +1,8 @@
-"""Chooses between direct sums and the FFT, by models of their times."""
+"""Chooses between direct sums and the FFT, by models of their times in microseconds.
 
-import dataclasses
+The constants are fitted to timings on an H100, and on two cores of an x86 CPU.
+"""
+
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -8,38 +10,41 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxgpuops._core.choice import Setting
+from jaxgpuops._core.operation import Decision
 from jaxgpuops.filtering import fft
 from pallas_kernels.filtering import cost
+from pallas_kernels.filtering.plan import Plan
 from pallas_kernels.filtering.problem import Window, output_size
 
 Method = Literal["direct", "fft", "auto"]
 
-CYCLES_PER_US = 1700  # Of the kernels' cost model.
+CYCLES_PER_US = 1920  # Turns the kernels' own model into time, mostly to within 10%.
 
 
-@dataclasses.dataclass(frozen=True)
-class Rates:
-    """Microseconds, fitted to timings on an H200 and on two cores of a CPU."""
+def _fft_time(on_cpu: bool, transformed_bytes: int, lengths: Sequence[int]) -> float:
+    if on_cpu:
+        return 7e-5 * transformed_bytes * math.log2(math.prod(lengths))
+    # A transform that outgrows shared memory makes more trips, and so does an awkward length.
+    several, long = len(lengths) > 1, max(lengths) > 2**14
+    awkward = max((n for n in lengths if n & (n - 1)), default=0)
+    per_byte = (3e-6 if several else 2.4e-6) + 1.4e-6 * long
+    per_byte *= 1 + 0.25 * (awkward > 256) + 0.25 * (several and awkward > 1024)
+    return 20 + 8 * long + per_byte * transformed_bytes
 
-    fft_start: float
-    fft_byte: float
-    fft_byte_level: float
-    direct_byte: float  # The reference's, for each byte of each product.
 
-
-GPU = Rates(20, 1e-6, 0, 1e-7)
-CPU = Rates(20, 0, 5e-5, 5e-5)
+def _reference_time(on_cpu: bool, taps: int, result_bytes: int) -> float:
+    return 1e-5 * taps * result_bytes if on_cpu else taps * (0.5 + 2e-7 * result_bytes)
 
 
 def why_fft(
     setting: Setting,
-    decision: Any,
+    decision: Decision,
     x: Any,
     kernel: Any,
     windows: Sequence[Window | None],
     fill: np.ndarray,
 ) -> str | None:
-    """Why the FFT would beat what `decision` says of the direct method, if it would."""
+    """Why the FFT would beat direct sums, run as `decision` says, if it would."""
     fixed = all(isinstance(size, int) for size in (*x.shape, *kernel.shape))
     # XLA's FFT would gather a sharded batch.
     if fill.dtype.kind == "i" or setting.partitioned or not fixed:
@@ -49,21 +54,16 @@ def why_fft(
         return None
     shape = tuple(map(output_size, x.shape, kernel.shape, windows))
     on_cpu = setting.platform == "cpu" and isinstance(decision, str)
-    rates = CPU if on_cpu else GPU
-    if isinstance(decision, str):
-        taps = math.prod(n for n, window in zip(kernel.shape, windows, strict=True) if window)
-        direct = rates.direct_byte * math.prod(shape) * taps * fill.itemsize
+    if isinstance(decision, tuple) and isinstance(plan := decision[0], Plan):
+        direct = cost.cycles(plan.tiling, decision[1].device) / CYCLES_PER_US
     else:
-        plan, target = decision
-        direct = cost.cycles(plan.tiling, target.device) / CYCLES_PER_US
+        taps = math.prod(n for n, window in zip(kernel.shape, windows, strict=True) if window)
+        direct = _reference_time(on_cpu, taps, math.prod(shape) * fill.itemsize)
     transformed = sum(
         math.prod(lengths.get(axis, size) for axis, size in enumerate(sizes))
         for sizes in (x.shape, kernel.shape, shape)
     )
-    levels = math.log2(math.prod(lengths.values()))
-    by_fft = rates.fft_start + transformed * fill.itemsize * (
-        rates.fft_byte + rates.fft_byte_level * levels
-    )
+    by_fft = _fft_time(on_cpu, transformed * fill.itemsize, list(lengths.values()))
     if by_fft >= direct:
         return None
     return f"estimated at {by_fft / 1000:.2g} ms, and direct sums at {direct / 1000:.2g} ms"

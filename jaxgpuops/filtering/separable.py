@@ -101,7 +101,8 @@ def _kernel(
             rows = [jnp.moveaxis(f, axis, -1).reshape(-1, f.shape[axis]) for axis, f in own.items()]
             x = fused.correlate(launch, target, x, rows)
         else:
-            x = KERNELS[launch.kernel](launch.tiling, target, x, *own.values(), zero)
+            (filter,) = own.values()
+            x = KERNELS[launch.kernel](launch.tiling, target, x, filter, zero)
         x = x.reshape(stage.result.shape)
     return [x]
 

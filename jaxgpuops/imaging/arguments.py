@@ -70,8 +70,8 @@ def as_job(input: Any, output: Any, cval: Any, implementation: Implementation) -
     arguments.checked_kind("input", image.dtype)
     if isinstance(output, np.ndarray | jax.Array):
         raise TypeError(
-            f"output is an array of shape {output.shape}, and JAX writes into none; pass its dtype, "
-            "and use the result."
+            f"output is an array of shape {output.shape}, and JAX writes into none; pass its "
+            "dtype, and use the result."
         )
     dtype = image.dtype if output is None else arguments.as_result_type(output, "output")
     arguments.checked_kind("output", dtype)

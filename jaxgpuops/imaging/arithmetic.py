@@ -77,9 +77,9 @@ def _cval(job: Job, windows: Iterable[Window]) -> Any:
 def _types(job: Job, weights: Sequence[Any], cval: Any) -> tuple[np.dtype, np.dtype]:
     """What to sum in, and what the last kernel writes."""
     dtype = job.dtype
-    if not (_is_inexact(dtype) or _is_inexact(job.image.dtype)):
-        if all(map(_is_whole, [*weights, cval])):
-            return team.sum_type(dtype), np.dtype(np.uint8) if dtype == np.bool_ else dtype
+    integers = not (_is_inexact(dtype) or _is_inexact(job.image.dtype))
+    if integers and all(map(_is_whole, [*weights, cval])):
+        return team.sum_type(dtype), np.dtype(np.uint8) if dtype == np.bool_ else dtype
     sums = float_type(job)
     if any(map(np.iscomplexobj, [job.image, *weights])):
         return np.result_type(sums, np.complex64), dtype

@@ -1,4 +1,4 @@
-"""The tilings worth considering for a separable filter, and their padding against bank conflicts."""
+"""The tilings worth considering for a separable filter, and their padding in shared memory."""
 
 import dataclasses
 import itertools
@@ -32,7 +32,7 @@ LENGTHS = (
     512,
 )  # Of a tile, along an axis of the plane.
 LONGEST_RUN = 16
-MOST_REGISTERS = 200
+MOST_REGISTERS = 220  # Of 255, by an estimate that can be 35 short.
 
 
 def _planes(axes: Sequence[Axis], room: int) -> Iterator[Shape]:

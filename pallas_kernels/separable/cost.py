@@ -1,10 +1,12 @@
-"""A rough model of the fused kernel's time, in cycles of one Hopper core."""
+"""A rough model of the fused kernel's time, in cycles of one Hopper core.
+
+Its constants are fitted to timings of a few hundred tilings on an H100.
+"""
 
 import math
 
 from pallas_kernels import team
 from pallas_kernels.filtering.cost import (
-    CACHE_BYTES_PER_CYCLE,
     MEMORY_BYTES_PER_CYCLE,
     SCHEDULERS,
     STAGING_LATENCY,
@@ -29,39 +31,37 @@ def pass_instructions(problem: Problem, team_size: int, step: Pass) -> float:
 
 
 def registers(tiling: Tiling) -> int:
-    problem = tiling.problem
-    taps = max(axis.taps for axis in problem.axes)
-    history = tiling.columns * (problem.axes[0].taps - 1)
-    working = max(tiling.columns * tiling.slab, *(p.run for p in tiling.passes)) + taps
-    return 24 + tiling.staged + 2 * tiling.columns + _words(problem) * (history + working)
+    """For one thread, fitted to what ptxas reports: its columns' history, and their next slab."""
+    each = 1.25 * (tiling.problem.axes[0].taps - 1) + 1.5 * tiling.slab
+    return 46 + int(_words(tiling.problem) * tiling.columns * each)
 
 
-def _slab_cycles(tiling: Tiling) -> float:
-    problem, slab, columns = tiling.problem, tiling.slab, tiling.columns
-    taps = problem.axes[0].taps
-    instructions = 40 + slab * (4 * tiling.staged + 10)
-    instructions += columns * (slab * (taps * _product_cost(problem) + 5) + taps)
-    passes = sum(pass_instructions(problem, tiling.team_size, p) for p in tiling.passes)
-    issue = (instructions + passes) * tiling.team_size / team.WARP_SIZE / SCHEDULERS
+def _slab_instructions(tiling: Tiling) -> float:
+    """For one thread: staging, the passes, and then the stream axis."""
+    problem, slab, taps = tiling.problem, tiling.slab, tiling.problem.axes[0].taps
+    staging = 40 + slab * (4 * tiling.staged + 10)
+    passes = sum(pass_instructions(problem, tiling.team_size, step) for step in tiling.passes)
+    return staging + passes + tiling.columns * (slab * (taps * _product_cost(problem) + 5) + taps)
 
-    footprint, outputs = tiling.boxes[0].shape, math.prod(tiling.boxes[-1].shape)
-    rows = math.prod(footprint[:-1]) * (tiling.tiles[-1] > 1)
-    read = math.prod(footprint) * problem.data_type.itemsize + 64 * rows
-    written = outputs * problem.result_type.itemsize
-    cache = (read + written) / CACHE_BYTES_PER_CYCLE
-    memory = (outputs * problem.data_type.itemsize + written + 32 * rows) / MEMORY_BYTES_PER_CYCLE
-    # The units work side by side, but never perfectly; a norm is a maximum with soft corners.
-    return sum(unit**4 for unit in (issue, cache, memory)) ** 0.25
+
+def _slab_bytes(tiling: Tiling) -> float:
+    """Read from device memory. The cache serves some of the halo, which neighbours read too."""
+    footprint, own = (math.prod(box.shape) for box in (tiling.boxes[0], tiling.boxes[-1]))
+    torn_rows = footprint // tiling.boxes[0].shape[-1] * (tiling.tiles[-1] > 1)
+    return (own + 0.65 * (footprint - own)) * tiling.problem.data_type.itemsize + 8 * torn_rows
 
 
 def cycles(tiling: Tiling, device: team.Device) -> float:
-    policy, stream = tiling.policy, tiling.problem.axes[0]
+    problem, policy, stream = tiling.problem, tiling.policy, tiling.problem.axes[0]
     slabs = team.ceil_div(min(tiling.tile[0], stream.outputs) + stream.taps - 1, tiling.slab)
+    instructions = slabs * _slab_instructions(tiling)
     teams_per_core = team.ceil_div(policy.league_size, device.cores)
-    resident = min(teams_per_core, max(1, policy.resident_teams(device, registers(tiling))))
-    busy = _slab_cycles(tiling)
-    # Other teams fill a team's waits for its slab and at its barriers.
-    stalls = (STAGING_LATENCY / 2 + busy / 2) / resident
-    # A core is partly idle while its last teams finish.
-    turns = (teams_per_core + team.round_up(teams_per_core, resident)) / 2
-    return turns * (slabs + 1) * (busy + stalls)
+    issue = 1.16 * teams_per_core * instructions * tiling.team_size / team.WARP_SIZE / SCHEDULERS
+    moved = policy.league_size * slabs * _slab_bytes(tiling)
+    moved += problem.outputs * problem.result_type.itemsize
+    memory = moved / device.cores / MEMORY_BYTES_PER_CYCLE
+    # The teams that share a core wait side by side, so each wave of them pays for that once.
+    waves = team.ceil_div(teams_per_core, max(1, policy.resident_teams(device, registers(tiling))))
+    waits = waves * (STAGING_LATENCY + 130 * slabs + instructions / 2)
+    # The units work side by side, but never perfectly; a norm is a maximum with soft corners.
+    return (issue**4 + memory**4) ** 0.25 + waits

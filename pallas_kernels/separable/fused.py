@@ -58,7 +58,7 @@ def _locate(axis: Axis, position: Value) -> tuple[Value, Value]:
 def _stager(
     member: Member, tiling: Tiling, data: Buffer, origin: Sequence[Value]
 ) -> Callable[[Value, Value], None]:
-    """Makes stage(first, wanted), which starts to copy the slab at the footprint's plane `first`."""
+    """Makes stage(first, wanted), which starts to copy the slab at the tile's plane `first`."""
     problem, box, target = tiling.problem, tiling.boxes[0], member.scratch["box 0"]
     indices, place = _places(member, tiling.staged, box.padded_plane)
     in_box = (indices < math.prod(box.padded_plane)) & (place[-1] < box.shape[-1])

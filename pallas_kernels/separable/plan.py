@@ -97,7 +97,7 @@ def plan(
         if not all(1 < shape[axis] <= MOST_TAPS for axis in axes):
             return None
         tiling = best_tiling(describe(data, shape, own, sum_type, dtype), device)
-        return tiling and Stage(axes, tiling, result, cost.cycles(tiling, device))
+        return Stage(axes, tiling, result, cost.cycles(tiling, device)) if tiling else None
 
     def total(stages: Sequence[Stage]) -> float:
         return sum(stage.cycles + LAUNCH_CYCLES for stage in stages)

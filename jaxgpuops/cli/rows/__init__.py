@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Iterable
 
-from jaxgpuops.cli.rows import convnext, convolution, dense, eigen, filtering, padding
+from jaxgpuops.cli.rows import convnext, convolution, dense, eigen, filtering, gaussian, padding
 from jaxgpuops.cli.rows.row import Row, Total
 
 FAMILIES: dict[str, Callable[[], Iterable[Row | Total]]] = {
     "correlate": filtering.correlate_rows,
+    "method": filtering.method_rows,
+    "gaussian": gaussian.gaussian_rows,
     "conv": convolution.conv_rows,
     "convnext": convnext.step_rows,
     "dense": dense.dense_rows,

@@ -12,6 +12,21 @@ from jax import lax
 import jaxgpuops as jgo
 from jaxgpuops.cli.rows.row import Function, Row, by, normal, relative_error
 
+IMAGES, VOLUME = (16, 2048, 2048), (384, 384, 384)
+# The data's shape, the filter's, their type, and the target.
+PROBLEMS = [
+    ((64, 2**20), (31,), "float32", 4),
+    ((16, 2**20), (1025,), "float32", 20),
+    (IMAGES, (3, 3), "float32", 1.4),
+    (IMAGES, (7, 7), "float32", 3),
+    (IMAGES, (15, 15), "float32", 16),
+    (IMAGES, (31, 31), "float32", 16),
+    (IMAGES, (7, 7), "float64", 7),
+    (VOLUME, (3, 3, 3), "float32", 3),
+    (VOLUME, (7, 7, 7), "float32", 15),
+    ((10, 113, 911), (3, 50, 400), "float32", 8),
+]
+
 
 def _lax_convolution(x: jax.Array, kernel: jax.Array) -> jax.Array:
     x = x.reshape(-1, 1, *x.shape[-kernel.ndim :])
@@ -31,7 +46,7 @@ def _shifted_slices(x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _by_fft(extended: jax.Array, kernel: jax.Array) -> jax.Array:
+def by_fft(extended: jax.Array, kernel: jax.Array) -> jax.Array:
     """The valid correlation by a float64 FFT, in which nothing that is kept wraps around."""
     kernel = kernel.reshape((1,) * (extended.ndim - kernel.ndim) + kernel.shape)
     data, taps = (jnp.fft.rfftn(x.astype(np.float64), extended.shape) for x in (extended, kernel))
@@ -62,7 +77,7 @@ def rows_for_filter(
             name,
             ours,
             operands,
-            lambda result: relative_error(result, _by_fft(data, filter).reshape(result.shape)),
+            lambda result: relative_error(result, by_fft(data, filter).reshape(result.shape)),
             bytes_moved=x.nbytes + y.nbytes + kernel.nbytes,
             products=y.size * kernel.size,
             **target,
@@ -110,18 +125,27 @@ def rows_for_filter(
         )
 
 
+def method_row(shape: tuple[int, ...], taps: tuple[int, ...], dtype: str) -> Row:
+    """`method="auto"` beside the two methods that it chooses from."""
+    valid = functools.partial(jgo.correlate, mode="valid")
+    x, kernel = normal(shape, dtype), normal(taps, dtype, 1)
+    return Row(
+        f"method=auto {by(shape)} by {by(taps)} {dtype}",
+        functools.partial(valid, method="auto"),
+        [x, kernel],
+        lambda result: relative_error(result, by_fft(x, kernel)),
+        bytes_moved=x.nbytes + kernel.nbytes + jax.eval_shape(valid, x, kernel).size * x.itemsize,
+        target=1 / 1.3,
+        peers={"direct": valid, "fft": functools.partial(valid, method="fft")},
+        strict=True,
+        whole_program=True,
+    )
+
+
 def correlate_rows() -> Iterator[Row]:
-    images, volume = (16, 2048, 2048), (384, 384, 384)
-    for shape, taps, dtype, target in [
-        ((64, 2**20), (31,), "float32", 4),
-        ((16, 2**20), (1025,), "float32", 20),
-        (images, (3, 3), "float32", 1.4),
-        (images, (7, 7), "float32", 3),
-        (images, (15, 15), "float32", 16),
-        (images, (31, 31), "float32", 16),
-        (images, (7, 7), "float64", 7),
-        (volume, (3, 3, 3), "float32", 3),
-        (volume, (7, 7, 7), "float32", 15),
-        ((10, 113, 911), (3, 50, 400), "float32", 8),
-    ]:
-        yield from rows_for_filter(shape, taps, dtype, target)
+    for problem in PROBLEMS:
+        yield from rows_for_filter(*problem)
+
+
+def method_rows() -> Iterator[Row]:
+    return (method_row(shape, taps, dtype) for shape, taps, dtype, _ in PROBLEMS)

@@ -137,6 +137,8 @@ def test_zero_pad_over_many_teams(seed, x64):
         ("aBcd16b", (3, 24, 20, 21), "float32", "rows"),
         ("ABcd16b16a", (32, 19, 3, 3), "bfloat16", "rows"),
         ("aBcd32b", (3, 3, 20, 21), "int8", "dense"),
+        ("aBcd16b", (3, 3, 20, 21), "float32", "dense"),
+        ("aBcd16b", (3, 26, 20, 21), "float32", "general"),
         ("aBcd3b", (2, 4, 8, 8), "float8_e5m2", "dense"),
         ("aBcd3b", (2, 4, 21, 21), "int8", "general"),
     ],

@@ -36,6 +36,7 @@ def run() -> None:
     examples = {
         "correlate, 7 x 7 filter": jgo.explain(jgo.correlate, array(2048, 2048), array(7, 7)),
         "correlate, 100,000 taps": jgo.explain(jgo.correlate, array(10**6), array(10**5), "valid"),
+        "gaussian_filter": jgo.explain(jgo.ndimage.gaussian_filter, array(2048, 2048), 2),
         "conv, depthwise": jgo.explain(jgo.conv, array(128, 56, 56, 96), array(96, 7, 7, 1)),
         "conv, dense": jgo.explain(jgo.conv, array(128, 56, 56, 64), array(64, 3, 3, 64)),
         "eigh, 3 x 3": jgo.explain(jgo.eigh, array(10**6, 3, 3)),

@@ -1,4 +1,4 @@
-"""A rough model of a tiling's time, in cycles of one Hopper core. It only has to rank tilings.
+"""A rough model of a tiling's time, in cycles of one Hopper core. It ranks tilings and methods.
 
 Its constants are fitted to timings of a few hundred tilings on an H200.
 """

@@ -163,7 +163,8 @@ def gaussian_laplace(
     sigma = per_axis("sigma", sigma, len(axes))
     if len(axes) < ndim:
         sigma = [sigma[axes.index(axis)] if axis in axes else 0 for axis in range(ndim)]
-    return _sum_over_axes(job, axes, mode, _gaussian_derivative(job, sigma, 2, truncate, radius))
+    derivative = _gaussian_derivative(job, sigma, 2, truncate, radius)
+    return _sum_over_axes(job, axes, mode, derivative).astype(job.dtype)
 
 
 def gaussian_gradient_magnitude(
@@ -189,7 +190,9 @@ def gaussian_gradient_magnitude(
         return squares
     if not jnp.issubdtype(squares.dtype, np.inexact):
         return jnp.sqrt(squares.astype(arithmetic.float_type(job))).astype(job.dtype)
-    return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares)))
+    return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares))).astype(
+        job.dtype
+    )
 
 
 def uniform_filter(
@@ -270,9 +273,10 @@ def laplace(
     job = as_job(input, output, cval, implementation)
 
     def second_difference(axis: int, mode: str) -> jax.Array:
-        return arithmetic.correlate(job, np.array([1, -2, 1]), {axis: job.window(axis, 3, mode)})
+        window = job.window(axis, 3, mode)
+        return arithmetic.correlate(job.unrounded(), np.array([1, -2, 1]), {axis: window})
 
-    return _sum_over_axes(job, job.axes(axes), mode, second_difference)
+    return _sum_over_axes(job, job.axes(axes), mode, second_difference).astype(job.dtype)
 
 
 def _filter(
@@ -305,7 +309,7 @@ def _gaussian_derivative(
 
     def along(axis: int, mode: str) -> jax.Array:
         orders = [order * (a == axis) for a in every_axis]
-        return gaussian.smooth(job, every_axis, sigma, orders, mode, truncate, radius)
+        return gaussian.smooth(job.unrounded(), every_axis, sigma, orders, mode, truncate, radius)
 
     return along
 

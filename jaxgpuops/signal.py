@@ -17,7 +17,7 @@ from jaxgpuops.filtering import api
 from jaxgpuops.filtering.api import Boundary, Mode, window_for
 from jaxgpuops.filtering.method import Method
 from jaxgpuops.filtering.slide import slide
-from pallas_kernels.filtering.problem import Window
+from pallas_kernels.filtering.problem import ABSENT, VOID, Window
 
 __all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve"]
 
@@ -50,10 +50,11 @@ def convolve(
     """
     check_choice("method", method, get_args(Method))
     in1, in2, dtype = _operands(in1, in2, mode, implementation)
-    # Convolution commutes, and sliding the smaller array costs far less.
-    if _swaps(in1, in2, mode, range(in1.ndim)) or (mode == "full" and _is_smaller(in1, in2)):
-        in1, in2 = in2, in1
     method = method if jnp.issubdtype(dtype, np.inexact) else "direct"
+    if mode == "full" and _is_smaller(in1, in2):
+        return _slide_the_first(in1, in2, dtype, method, implementation)
+    if _swaps(in1, in2, mode, range(in1.ndim)):
+        in1, in2 = in2, in1
     return api.convolve(in1, in2, mode, method=method, implementation=implementation)
 
 
@@ -166,7 +167,17 @@ def _operands(
 
 
 def _is_smaller(in1: jax.Array, in2: jax.Array) -> bool:
-    return isinstance(in1.size + in2.size, int) and in1.size < in2.size
+    return isinstance(in1.size + in2.size, int) and 0 < in1.size < in2.size
+
+
+def _slide_the_first(
+    in1: jax.Array, in2: jax.Array, dtype: np.dtype, method: Method, implementation: Implementation
+) -> jax.Array:
+    """The full convolution, which commutes. Sliding the smaller array costs far less."""
+    outside = ABSENT if jnp.issubdtype(dtype, np.inexact) else VOID  # A NaN in in1 meets no zero.
+    windows = {axis: Window(n - 1, n - 1, outside) for axis, n in enumerate(in1.shape)}
+    zero = np.zeros((), dtype)
+    return slide(in2, in1, True, tuple(windows), windows, zero, dtype, method, implementation)
 
 
 def _swaps(in1: jax.Array, in2: jax.Array, mode: Mode, axes: Any) -> bool:
@@ -205,5 +216,9 @@ def _filter2d(
     if not flip:  # Only an even filter's "same" has unequal margins.
         windows = {a: Window(w.high, w.low, w.boundary) for a, w in windows.items()}
     fill = as_fill(fillvalue if extension == "constant" and in2.size else 0, dtype, "fillvalue")
+    pads_with_zero = extension == "constant" and isinstance(fill, np.ndarray) and fill == 0
+    if mode == "full" and pads_with_zero and _is_smaller(in1, in2):
+        in2 = in2 if flip else jnp.flip(in2.conj())
+        return _slide_the_first(in1, in2, dtype, "direct", implementation)
     result = slide(in1, in2, flip, (0, 1), windows, fill, dtype, "direct", implementation)
     return jnp.flip(result) if swapped and not flip else result

@@ -75,6 +75,7 @@ BAD_CALLS = [
     (lambda: ndimage.uniform_filter(X, 2.5), TypeError, "size=2.5.*integer"),
     (lambda: ndimage.uniform_filter1d(X, 0), ValueError, "size=0.*1 or more"),
     (lambda: ndimage.gaussian_filter(X, 1, -1), ValueError, "order=-1"),
+    (lambda: ndimage.gaussian_filter1d(X, -1), ValueError, "sigma=-1.*0 or more"),
     (lambda: ndimage.gaussian_filter(X, np.nan), ValueError, "sigma=nan"),
     (lambda: ndimage.gaussian_filter(X, 1, radius=-2), ValueError, "radius=-2"),
     (lambda: ndimage.gaussian_filter(X, 1, truncate=-1), ValueError, "truncate=-1"),

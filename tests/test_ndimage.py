@@ -141,10 +141,11 @@ def test_a_gaussian_of_integers_is_within_a_unit_for_each_pass(dtype, implementa
     assert ours.dtype == dtype and abs(ours.astype(int) - theirs).max() <= 2
 
 
-def test_a_gaussian_leaves_a_flat_integer_image_as_it_is():
+def test_a_mean_leaves_a_flat_integer_image_as_it_is():
     flat = np.arange(256, dtype=np.uint8)[:, None, None] * np.ones((5, 5), np.uint8)
     for sigma in 0.7, 1, 1.3, 2, 5:
         assert_same(jgo.ndimage.gaussian_filter(flat, sigma, axes=(1, 2)), flat)
+    assert_same(jgo.ndimage.correlate(flat, np.ones((1, 3, 3)) / 9), flat)
 
 
 def test_fractional_weights_truncate_and_wrap_as_in_scipy(implementation):
@@ -266,3 +267,35 @@ def test_second_derivatives_in_the_image_and_sigma_together(x64):
 def test_the_gradient_magnitude_of_a_flat_image_has_no_nan_in_its_gradient():
     gradient = jax.grad(lambda x: jgo.ndimage.gaussian_gradient_magnitude(x, 1).sum())
     assert_same(gradient(jnp.zeros((5, 5))), np.zeros((5, 5), np.float32))
+
+
+@pytest.mark.parametrize("scale", [2000, 1e-3])
+def test_a_float16_gradient_magnitude_neither_overflows_nor_vanishes(scale):
+    x = (scale * random(np.random.default_rng(0), (9, 9), "float32")).astype(np.float16)
+    result = jgo.ndimage.gaussian_gradient_magnitude(x, 1)
+    expected = scipy.ndimage.gaussian_gradient_magnitude(x.astype(float), 1)
+    assert result.dtype == np.float16
+    np.testing.assert_allclose(np.asarray(result, float), expected, 1e-3, 1e-7)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda module, x: module.gaussian_laplace(x, 1, axes=(1, 2)),
+        lambda module, x: module.correlate(x, np.eye(3)[None]),
+    ],
+    ids=["no sigma", "one tap"],
+)
+def test_an_axis_that_nothing_slides_on_may_be_symbolic(f):
+    x = random(np.random.default_rng(0), (3, 6, 7), "float32")
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 6, 7"), np.float32)
+    exported = jax.export.export(jax.jit(functools.partial(f, jgo.ndimage)))(spec)
+    assert_close(exported.call(x), f(scipy.ndimage, x))
+
+
+def test_arguments_in_other_forms():
+    x, sizes = random(np.random.default_rng(0), (6, 7), "float32"), jnp.array([2, 3])
+    for name in "gaussian_filter", "uniform_filter":
+        ours, theirs = getattr(jgo.ndimage, name), getattr(scipy.ndimage, name)
+        assert_close(jax.jit(lambda x, f=ours: f(x, sizes))(x), theirs(x, [2, 3]))
+        assert_close(ours(x, 3.0, output=">f4"), theirs(x, 3))

@@ -77,10 +77,19 @@ def test_centres_and_swaps(name, a, b, mode, expected, any_implementation):
     assert result.tolist() == expected
 
 
-def test_a_nan_in_the_larger_array_stays_local_in_either_order():
+def test_a_nan_stays_local_whichever_array_is_smaller(implementation):
     long, short = np.float32([1, 2, np.nan, 4, 5, 6]), np.float32([1, 0])
-    for a, b in (long, short), (short, long):
-        assert_same(jgo.signal.convolve(a, b), np.convolve(a, b))
+    for a, b in (long, short), (short, long), (long[1:4], np.ones(5, np.float32)):
+        result = run(jgo.signal.convolve, a, b, implementation=implementation)
+        assert_same(result, np.convolve(a, b))
+
+
+@pytest.mark.parametrize("name", ["convolve2d", "correlate2d"])
+def test_a_small_matrix_may_come_first(name, implementation):
+    rng = np.random.default_rng(0)
+    a, b = (whole_numbers(rng, s) + 1j * whole_numbers(rng, s) for s in [(2, 3), (9, 8)])
+    result = run(getattr(jgo.signal, name), a, b, implementation=implementation)
+    assert_same(result, getattr(scipy.signal, name)(a, b))
 
 
 def test_scalars_integers_and_empty_arrays():

@@ -36,10 +36,16 @@ def check_choice(name: str, value: Any, choices: Sequence[str | None]) -> None:
         )
 
 
+def as_list(values: Any) -> list[Any]:
+    """Under jit, iterating over even a concrete JAX array would trace its elements."""
+    concrete = isinstance(values, jax.Array) and not isinstance(values, jax.core.Tracer)
+    return values.tolist() if concrete else list(values)
+
+
 def as_axes(name: str, value: Any, ndim: int, of: str = "x") -> tuple[int, ...]:
     """One axis or a sequence of them, as distinct axes counted from zero."""
     try:
-        axes = tuple(map(operator.index, value if np.iterable(value) else [value]))
+        axes = tuple(map(operator.index, as_list(value) if np.iterable(value) else [value]))
     except TypeError:
         raise TypeError(
             f"{name}={value!r} must be an integer or a sequence of integers, and static under jit."
@@ -103,7 +109,7 @@ def checked_kind(name: str, dtype: np.dtype) -> int:
 
 def as_result_type(preferred: DTypeLike, name: str = "preferred_element_type") -> np.dtype:
     try:
-        return np.dtype(jax.dtypes.canonicalize_dtype(np.dtype(preferred)))
+        return np.dtype(jax.dtypes.canonicalize_dtype(np.dtype(np.dtype(preferred).type)))
     except TypeError:
         raise TypeError(
             f"{name}={reprlib.repr(preferred)} is not a dtype; pass one such as float32."

@@ -88,7 +88,7 @@ def _filtered_axes(x: jax.Array, kernel: jax.Array, axes: Any) -> tuple[int, ...
 
 
 def window_for(axis: int, size: int, taps: int, mode: Mode, boundary: Boundary) -> Window:
-    takes_any_size = mode != "valid" and boundary == "constant"
+    takes_any_size = taps == 1 or (mode != "valid" and boundary == "constant")
     if not isinstance(taps, int) or not (isinstance(size, int) or takes_any_size):
         raise ValueError(
             f"axis {axis} has size {size} in x and {taps} in kernel, and can't be filtered with "

@@ -29,6 +29,8 @@ def slide(
     """Axis `i` of `kernel` meets `axes[i]` of `x`: it slides there if that axis has a window, and
     otherwise broadcasts. The kernel is flipped, or else conjugated.
     """
+    # An axis of one tap is a batch axis, and as one it may be sharded or symbolic.
+    windows = {axis: w for axis, w in windows.items() if kernel.shape[axes.index(axis)] != 1}
     by_axis = tuple(map(windows.get, range(x.ndim)))
     if isinstance(fill, jax.Array):
         # A traced fill is data, with a derivative of its own, so it takes a padded copy.

@@ -37,6 +37,11 @@ class Job:
         dtype = arguments.as_result_type(np.promote_types(self.dtype, np.complex64))
         return dataclasses.replace(self, dtype=dtype)
 
+    def unrounded(self) -> "Job":
+        """For terms of a result, which 16-bit floats would round too early."""
+        is_half = self.dtype.itemsize == 2 and self.dtype.kind not in "iu"
+        return dataclasses.replace(self, dtype=np.dtype(np.float32)) if is_half else self
+
     def axes(self, axes: Any) -> tuple[int, ...]:
         ndim = self.image.ndim
         return arguments.as_axes("axes", range(ndim) if axes is None else axes, ndim, "input")
@@ -49,7 +54,7 @@ class Job:
     ) -> Window:
         """With `flip`, the origin is a convolution's."""
         arguments.check_choice("mode", mode, list(_BOUNDARIES))
-        if not isinstance(self.image.shape[axis] + taps, int):
+        if taps != 1 and not isinstance(self.image.shape[axis] + taps, int):
             raise ValueError(
                 f"axis {axis} has size {self.image.shape[axis]} in input and {taps} in the filter, "
                 "and can't be filtered with symbolic sizes; leave only other axes symbolic."
@@ -87,8 +92,9 @@ def as_job(input: Any, output: Any, cval: Any, implementation: Implementation) -
 
 
 def as_integer(name: str, value: Any, least: int | None = None) -> int:
-    try:
-        number = operator.index(value)
+    try:  # SciPy takes a size such as 3.0.
+        is_whole = isinstance(value, float) and value.is_integer()
+        number = int(value) if is_whole else operator.index(value)
     except TypeError:
         raise TypeError(
             f"{name}={reprlib.repr(value)} must be an integer, and static under jit."
@@ -115,7 +121,7 @@ def per_axis(name: str, value: Any, count: int) -> list[Any]:
     """One value for all the filtered axes, or one for each."""
     if isinstance(value, str) or not np.iterable(value):
         return [value] * count
-    values = list(value)
+    values = arguments.as_list(value)
     if len(values) != count:
         raise ValueError(
             f"{name}={reprlib.repr(value)} has {len(values)} entries for {count} axes; give one "

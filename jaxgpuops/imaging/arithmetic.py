@@ -92,7 +92,16 @@ def correlate(job: Job, weights: Any, windows: Mapping[int, Window]) -> jax.Arra
         return _by_parts(job, lambda part: correlate(part, weights, windows))
     cval = _cval(job, windows.values())
     sums, written = _types(job, [weights], cval)
-    return cast(_slide(job, _in_type(weights, sums), windows, cval, written), job.dtype)
+    x = _slide(job, _in_type(weights, sums), windows, cval, written)
+    # Wider values would be moved far enough to spoil some sums that were exact.
+    return cast(_nudged(x, job.dtype) if job.image.dtype.itemsize == 1 else x, job.dtype)
+
+
+def _nudged(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """Keeps rounding from leaving a whole sum, such as a flat region's mean, just short."""
+    if _is_inexact(dtype) or not _is_inexact(x.dtype):
+        return x
+    return x + jnp.clip(x * (8 * jnp.finfo(x.dtype).eps), -0.25, 0.25)
 
 
 def _slide(
@@ -123,9 +132,8 @@ def in_turn(job: Job, passes: Sequence[Pass], averages: bool = False) -> jax.Arr
         return cast(job.image, job.dtype)
     cval = _cval(job, (step.window for step in passes))
     sums, written = _types(job, [step.weights for step in passes], cval)
-    truncates = _is_inexact(sums) and not _is_inexact(job.dtype)
     x = job.image
-    if truncates and not averages:
+    if _is_inexact(sums) and not (_is_inexact(job.dtype) or averages):
         for axis, weights, window in passes:
             x = correlate(job.on(x), weights, {axis: window})
         return x
@@ -146,9 +154,7 @@ def in_turn(job: Job, passes: Sequence[Pass], averages: bool = False) -> jax.Arr
         ]
         windows = tuple(by_axis[a].window if a in by_axis else None for a in range(x.ndim))
         x = separable(x, filters, windows, written, job.implementation)
-    if truncates:  # Rounding must not take the mean of a flat region under its whole value.
-        x += jnp.clip(x * (8 * jnp.finfo(sums).eps), -0.25, 0.25)
-    return cast(x, job.dtype)
+    return cast(_nudged(x, job.dtype), job.dtype)
 
 
 def means(job: Job, windows: Mapping[int, Window]) -> jax.Array:

@@ -16,15 +16,15 @@ LEAST_SIGMA = 1e-15  # SciPy leaves an axis alone up to here, whatever the order
 MOST_RADIUS = 2**29
 
 
-def _as_real(name: str, value: Any) -> float:
+def _as_size(name: str, value: Any) -> float:
     try:
         number = float(np.asarray(value).astype(float, casting="same_kind").item())
     except (TypeError, ValueError):
         raise TypeError(
             f"{name}={reprlib.repr(value)} must be a real number, and static under jit."
         ) from None
-    if not math.isfinite(number):
-        raise ValueError(f"{name}={value!r} is not finite; use a number such as 2.0.")
+    if not 0 <= number < math.inf:
+        raise ValueError(f"{name}={value!r} is out of range; use a finite number of 0 or more.")
     return number
 
 
@@ -69,7 +69,7 @@ def smooth(
         radius = None if radius is None else as_integer("radius", radius, least=0)
         if isinstance(sigma, jax.core.Tracer):
             weights = _traced_weights(job, sigma, order, radius)
-        elif (sigma := _as_real("sigma", sigma)) > LEAST_SIGMA:
+        elif (sigma := _as_size("sigma", sigma)) > LEAST_SIGMA:
             radius = _radius(sigma, truncate) if radius is None else radius
             weights = _weights(np.float64(sigma), order, radius)
         else:
@@ -81,10 +81,10 @@ def smooth(
 
 
 def _radius(sigma: float, truncate: Any) -> int:
-    reach = _as_real("truncate", truncate) * sigma
-    if not 0 <= reach <= MOST_RADIUS:
+    reach = _as_size("truncate", truncate) * sigma
+    if reach > MOST_RADIUS:
         raise ValueError(
             f"truncate={truncate!r} and sigma={sigma!r} give a radius of {reach:g}; keep their "
-            f"product from 0 to {MOST_RADIUS}, or pass radius."
+            f"product under {MOST_RADIUS}, or pass radius."
         )
     return int(reach + 0.5)

@@ -10,9 +10,13 @@ def has_whole_bytes(dtype: np.dtype) -> bool:
     return dtype == np.bool_ or jax.dtypes.itemsize_bits(dtype) >= 8
 
 
+def is_narrow_float(dtype: np.dtype) -> bool:
+    return jnp.issubdtype(dtype, np.floating) and has_whole_bytes(dtype) and dtype.itemsize < 4
+
+
 def as_bits(x: jax.Array) -> jax.Array:
     """An unsigned integer for a float of 8 or 16 bits; any other array as it is."""
-    if jnp.issubdtype(x.dtype, np.floating) and has_whole_bytes(x.dtype) and x.dtype.itemsize < 4:
+    if is_narrow_float(x.dtype):
         return lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
     return x
 

@@ -5,13 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxgpuops._core.arguments import as_array
 from jaxgpuops._core.choice import Implementation, check_implementation
-from jaxgpuops.padding.bits import as_bits, from_bits
+from jaxgpuops.padding.bits import as_bits, from_bits, is_narrow_float
 from jaxgpuops.padding.layout import BlockedLayout, nesting_of, tails_of
 from jaxgpuops.padding.primitive import zeroing
 
@@ -82,9 +81,9 @@ def _unblock(y: jax.Array, layout: BlockedLayout) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnums=(0, 2), inline=True)
 def _reorder(move: Callable[..., jax.Array], x: jax.Array, layout: BlockedLayout) -> jax.Array:
-    if not (jnp.issubdtype(x.dtype, np.floating) and x.dtype.itemsize == 1):
+    if not is_narrow_float(x.dtype):
         return move(x, layout)
-    # XLA pads 8-bit floats in a wider type. Their bits have no derivative, so give them one.
+    # Bits have no derivative, so give them the move's.
     exact = jax.custom_jvp(lambda x: from_bits(move(as_bits(x), layout), x.dtype))
     exact.defjvps(lambda tangent, *_: move(tangent, layout))
     return exact(x)

@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share the GPU.
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # And the cores, which BLAS would crowd.
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
 

@@ -291,8 +291,7 @@ def _filter(
         axis: job.window(axis, taps, modes[axes.index(axis)], origins[axes.index(axis)], flip)
         for axis, taps in zip(sorted(axes), weights.shape, strict=True)
     }
-    backwards = (slice(None, None, -1),) * weights.ndim
-    return arithmetic.correlate(job, weights[backwards] if flip else weights.conj(), windows)
+    return arithmetic.correlate(job, weights, windows, flip)
 
 
 def _edges(job: Job, axis: int, mode: Any, smoothing: list[int]) -> jax.Array:

@@ -53,7 +53,7 @@ def _result_types(
     return [jax.ShapeDtypeStruct(shape, dtype)]
 
 
-def _batch_axes(x: Any, kernel: Any, *, windows: Windows, **_: Any) -> list[int]:
+def batch_axes(x: Any, *filters: Any, windows: Windows, **_: Any) -> list[int]:
     return [axis for axis, window in enumerate(for_every_axis(windows, x)) if window is None]
 
 
@@ -166,7 +166,7 @@ def _transpose(
 correlation = Operation(
     name="correlate",
     result_types=_result_types,
-    batch_axes=_batch_axes,
+    batch_axes=batch_axes,
     reference=functools.partial(_in_lax, reference.correlate),
     plan=_plan,
     kernel=_kernel,

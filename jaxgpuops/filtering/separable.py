@@ -17,7 +17,14 @@ from jax import lax
 from jaxgpuops._core.choice import Implementation
 from jaxgpuops._core.operation import Operation
 from jaxgpuops.filtering import boundary, reference
-from jaxgpuops.filtering.primitive import KERNELS, ZERO_FILL, Windows, correlation, for_every_axis
+from jaxgpuops.filtering.primitive import (
+    KERNELS,
+    ZERO_FILL,
+    Windows,
+    batch_axes,
+    correlation,
+    for_every_axis,
+)
 from pallas_kernels import team
 from pallas_kernels.filtering.problem import Window, output_size
 from pallas_kernels.separable import fused
@@ -60,10 +67,6 @@ def _result_types(
 ) -> list[jax.ShapeDtypeStruct]:
     shape = map(output_size, x.shape, _outer_shape(filters), for_every_axis(windows, x))
     return [jax.ShapeDtypeStruct(tuple(shape), dtype)]
-
-
-def _batch_axes(x: Any, *_: Any, windows: Windows, dtype: np.dtype) -> list[int]:
-    return [axis for axis, window in enumerate(for_every_axis(windows, x)) if window is None]
 
 
 def _reference(
@@ -156,7 +159,7 @@ def _transpose(
 _operation = Operation(
     name="separable_filter",
     result_types=_result_types,
-    batch_axes=_batch_axes,
+    batch_axes=batch_axes,
     reference=_reference,
     plan=_plan,
     kernel=_kernel,

@@ -81,18 +81,20 @@ def _types(job: Job, weights: Sequence[Any], cval: Any) -> tuple[np.dtype, np.dt
     if integers and all(map(_is_whole, [*weights, cval])):
         return team.sum_type(dtype), np.dtype(np.uint8) if dtype == np.bool_ else dtype
     sums = float_type(job)
-    if any(map(np.iscomplexobj, [job.image, *weights])):
+    if any(map(np.iscomplexobj, weights)):
         return np.result_type(sums, np.complex64), dtype
     return sums, team.part_type(dtype) if _is_inexact(dtype) else sums
 
 
-def correlate(job: Job, weights: Any, windows: Mapping[int, Window]) -> jax.Array:
-    """The weights, which are not conjugated, have an axis for each window."""
+def correlate(
+    job: Job, weights: Any, windows: Mapping[int, Window], flip: bool = False
+) -> jax.Array:
+    """The weights have an axis for each window. They are flipped, or else conjugated."""
     if team.is_complex(job.image.dtype) and not np.iscomplexobj(weights):
-        return _by_parts(job, lambda part: correlate(part, weights, windows))
+        return _by_parts(job, lambda part: correlate(part, weights, windows, flip))
     cval = _cval(job, windows.values())
     sums, written = _types(job, [weights], cval)
-    x = _slide(job, _in_type(weights, sums), windows, cval, written)
+    x = _slide(job, _in_type(weights, sums), windows, cval, written, flip)
     # Wider values would be moved far enough to spoil some sums that were exact.
     return cast(_nudged(x, job.dtype) if job.image.dtype.itemsize == 1 else x, job.dtype)
 
@@ -105,12 +107,15 @@ def _nudged(x: jax.Array, dtype: np.dtype) -> jax.Array:
 
 
 def _slide(
-    job: Job, weights: Any, windows: Mapping[int, Window], cval: Any, dtype: np.dtype
+    job: Job,
+    weights: Any,
+    windows: Mapping[int, Window],
+    cval: Any,
+    dtype: np.dtype,
+    flip: bool = False,
 ) -> jax.Array:
     fill, axes = _in_type(cval, weights.dtype), tuple(windows)
-    return slide(
-        job.image, weights.conj(), False, axes, windows, fill, dtype, "direct", job.implementation
-    )
+    return slide(job.image, weights, flip, axes, windows, fill, dtype, "direct", job.implementation)
 
 
 def _by_parts(job: Job, real_filter: Callable[[Job], jax.Array]) -> jax.Array:

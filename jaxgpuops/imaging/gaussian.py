@@ -58,8 +58,8 @@ def smooth(
     sigma: Any,
     order: Any,
     mode: Any,
-    truncate: Any = 4.0,
-    radius: Any = None,
+    truncate: Any,
+    radius: Any,
 ) -> jax.Array:
     named = {"sigma": sigma, "order": order, "mode": mode, "radius": radius}
     columns = [per_axis(name, value, len(axes)) for name, value in named.items()]

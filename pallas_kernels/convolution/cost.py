@@ -35,7 +35,6 @@ LONE_WARP_CYCLES = 1.2  # For each instruction of a warp that has its scheduler 
 LINE_CYCLES = 0.83
 SHARPNESS = 3.0
 MOVE_INSTRUCTIONS = 0.67
-SECTOR_BYTES = 32  # The least that memory writes.
 SHARED_SECTOR_COST = 2.4  # Of the memory's time, were every sector written by two warps.
 DRIFT_COST = 0.41  # Warps on long strips drift apart, and their writes reach memory scattered.
 DRIFT_TURNS = 6.0  # The strip's length at which half of that is paid.
@@ -81,8 +80,8 @@ def _traffic(operand: Operand, counts: Sequence[int], lanes: Sequence[int]) -> _
     accesses = values // width
     instructions = accesses * ACCESS_INSTRUCTIONS + conversions
     pixel_bytes = math.prod(operand.shape[INPUTS:]) * itemsize
-    aligned = pixel_bytes % SECTOR_BYTES == 0 and span * itemsize >= SECTOR_BYTES
-    shared = 0 if aligned else SECTOR_BYTES / (SECTOR_BYTES + span * itemsize)
+    aligned = pixel_bytes % team.SECTOR_BYTES == 0 and span * itemsize >= team.SECTOR_BYTES
+    shared = 0 if aligned else team.SECTOR_BYTES / (team.SECTOR_BYTES + span * itemsize)
     return _Traffic(values, instructions, accesses * lines, values * itemsize, shared)
 
 

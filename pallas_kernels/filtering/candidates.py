@@ -29,7 +29,7 @@ def _lengths(total: int, longest: int, odd: bool) -> list[int]:
 
 def _register_tiles(problem: Problem) -> Iterator[tuple[int, int, int]]:
     """Each (run axis, run, chunk) to try: the best pair for each of a few lengths of run."""
-    axes, product_cost = problem.axes, cost.product_cost(problem)
+    axes, product_cost = problem.axes, cost.product_cost(problem.sum_type)
     longest_run = MAX_RUN if problem.sum_type.itemsize <= 8 else MAX_RUN // 2
 
     def reuse(a: int) -> tuple[int, ...]:

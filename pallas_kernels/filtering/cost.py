@@ -6,6 +6,8 @@ Its constants are fitted to timings of a few hundred tilings on an H200.
 import collections
 import math
 
+import numpy as np
+
 from pallas_kernels import team
 from pallas_kernels.filtering.problem import Problem
 from pallas_kernels.filtering.tiling import Shape, Tiling, sweep_of
@@ -20,15 +22,14 @@ STAGING_LATENCY = 2000  # A piece's trip from device memory, with its barriers.
 SUM_KERNEL_CYCLES = 4000  # The launch that adds the splits' partial sums.
 
 
-def product_cost(problem: Problem) -> int:
+def product_cost(dtype: np.dtype) -> int:
     """Issue slots for one multiply-add."""
-    dtype = problem.sum_type
     return {"f4": 1, "f8": 2, "i4": 2, "i8": 8, "c8": 4, "c16": 8}[f"{dtype.kind}{dtype.itemsize}"]
 
 
 def step_instructions(problem: Problem, run: int, chunk: int) -> int:
     """To apply one chunk to one run: the products, the loads of both factors, and the loop."""
-    return run * chunk * product_cost(problem) + (run + chunk - 1) + chunk + 6
+    return run * chunk * product_cost(problem.sum_type) + (run + chunk - 1) + chunk + 6
 
 
 def registers(tiling: Tiling) -> int:

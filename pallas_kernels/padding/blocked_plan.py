@@ -11,7 +11,6 @@ from pallas_kernels import team
 from pallas_kernels.padding.tail import Tail
 
 TEAM_SIZE = 256
-SECTOR_BYTES = 32  # Memory is written in these. Writing part of one costs a read as well.
 # Where most sectors hold no padding, narrow stores take 25% less time than masking, whose loads
 # also bring in a neighbouring sector. Past this many, their instructions cost more than that.
 MOST_STORES_PER_SECTOR = 8
@@ -89,7 +88,8 @@ def _touched(mask: np.ndarray, size: int) -> np.ndarray:
 def _launch(x: Any, tail: Tail) -> Launch:
     axis, itemsize = tail.outer_axis % x.ndim, x.dtype.itemsize
     block, blocks = math.prod(tail.block), math.prod(x.shape[axis + 1 : -len(tail.block)])
-    sector = math.gcd(blocks * block, SECTOR_BYTES // itemsize)  # Or as much as stays aligned.
+    # A sector's elements, or as many as stay aligned.
+    sector = math.gcd(blocks * block, team.SECTOR_BYTES // itemsize)
     period = math.lcm(block, sector)
     mask = np.tile(np.broadcast_to(tail.mask(), tail.block).ravel(), period // block)
     mixed = _touched(mask, sector) & _touched(~mask, sector)
@@ -99,7 +99,7 @@ def _launch(x: Any, tail: Tail) -> Launch:
     # The widest store that holds padding alone.
     width = next(n for n in widths if (_touched(mask, n) == mask).all())
     route, visited = "general", mask
-    if sector * itemsize == SECTOR_BYTES:
+    if sector * itemsize == team.SECTOR_BYTES:
         sectors, stores = (mask | mixed).sum() // sector, mask.sum() // width
         if not mixed.any():
             route = "rows"

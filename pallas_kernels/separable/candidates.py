@@ -17,20 +17,8 @@ from pallas_kernels.separable.tiling import Box, Pass, Tiling
 TEAM_SIZES = 128, 256
 COLUMNS = 1, 2, 3, 4, 6, 8
 SLABS = 2, 4, 8, 16
-LENGTHS = (
-    4,
-    8,
-    16,
-    32,
-    48,
-    64,
-    96,
-    128,
-    192,
-    256,
-    384,
-    512,
-)  # Of a tile, along an axis of the plane.
+# Of a tile, along an axis of the plane.
+LENGTHS = 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512
 LONGEST_RUN = 16
 MOST_REGISTERS = 220  # Of 255, by an estimate that can be 35 short.
 

@@ -10,30 +10,23 @@ from pallas_kernels.filtering.cost import (
     MEMORY_BYTES_PER_CYCLE,
     SCHEDULERS,
     STAGING_LATENCY,
+    product_cost,
 )
 from pallas_kernels.separable.problem import Problem
 from pallas_kernels.separable.tiling import Pass, Tiling
-
-
-def _words(problem: Problem) -> int:
-    return problem.sum_type.itemsize // 4
-
-
-def _product_cost(problem: Problem) -> int:
-    return _words(problem) * (2 * _words(problem) if problem.sum_type.kind == "i" else 1)
 
 
 def pass_instructions(problem: Problem, team_size: int, step: Pass) -> float:
     """For one thread. A warp with no job in the last turn frees some of its time."""
     taps = problem.axes[step.axis].taps
     turns = (team.ceil_div(step.jobs, team_size) + step.jobs / team_size) / 2
-    return turns * (step.run * (taps * _product_cost(problem) + 2) + 1.25 * taps + 20)
+    return turns * (step.run * (taps * product_cost(problem.sum_type) + 2) + 1.25 * taps + 20)
 
 
 def registers(tiling: Tiling) -> int:
     """For one thread, fitted to what ptxas reports: its columns' history, and their next slab."""
     each = 1.25 * (tiling.problem.axes[0].taps - 1) + 1.5 * tiling.slab
-    return 46 + int(_words(tiling.problem) * tiling.columns * each)
+    return 46 + int(tiling.problem.sum_type.itemsize // 4 * tiling.columns * each)
 
 
 def _slab_instructions(tiling: Tiling) -> float:
@@ -41,7 +34,8 @@ def _slab_instructions(tiling: Tiling) -> float:
     problem, slab, taps = tiling.problem, tiling.slab, tiling.problem.axes[0].taps
     staging = 40 + slab * (4 * tiling.staged + 10)
     passes = sum(pass_instructions(problem, tiling.team_size, step) for step in tiling.passes)
-    return staging + passes + tiling.columns * (slab * (taps * _product_cost(problem) + 5) + taps)
+    streaming = tiling.columns * (slab * (taps * product_cost(problem.sum_type) + 5) + taps)
+    return staging + passes + streaming
 
 
 def _slab_bytes(tiling: Tiling) -> float:

@@ -58,7 +58,7 @@ def describe(
             axes.append(Axis(size, count, outputs, window.low, window.boundary))
         elif outputs > 1:
             axis = Axis(size, 1, outputs, paired=count > 1)
-            if axes and axes[-1].taps == 1 and axes[-1].merges_with(axis):
+            if axes and axes[-1].merges_with(axis):
                 outer = axes.pop()
                 axis = Axis(outer.size * size, 1, outer.outputs * outputs, paired=axis.paired)
             axes.append(axis)

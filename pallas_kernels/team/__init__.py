@@ -6,6 +6,7 @@ Kernels use only what is named here. Inline Mosaic code lives in this package an
 from pallas_kernels.team.device import (
     ASSUMED_DEVICE,
     KIB,
+    SECTOR_BYTES,
     WARP_SIZE,
     Device,
     named_device,
@@ -51,6 +52,7 @@ __all__ = [
     "KIB",
     "LONGEST_BOX",
     "ROW_BYTES",
+    "SECTOR_BYTES",
     "WARPGROUP_SIZE",
     "WARP_SIZE",
     "Buffer",

@@ -6,6 +6,7 @@ from pallas_kernels import compat
 
 KIB = 1024
 WARP_SIZE = 32
+SECTOR_BYTES = 32  # Memory is written in these. Writing part of one costs a read as well.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -46,7 +46,7 @@ def _shifted_slices(x: jax.Array, kernel: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def by_fft(extended: jax.Array, kernel: jax.Array) -> jax.Array:
+def _by_fft(extended: jax.Array, kernel: jax.Array) -> jax.Array:
     """The valid correlation by a float64 FFT, in which nothing that is kept wraps around."""
     kernel = kernel.reshape((1,) * (extended.ndim - kernel.ndim) + kernel.shape)
     data, taps = (jnp.fft.rfftn(x.astype(np.float64), extended.shape) for x in (extended, kernel))
@@ -77,7 +77,7 @@ def rows_for_filter(
             name,
             ours,
             operands,
-            lambda result: relative_error(result, by_fft(data, filter).reshape(result.shape)),
+            lambda result: relative_error(result, _by_fft(data, filter).reshape(result.shape)),
             bytes_moved=x.nbytes + y.nbytes + kernel.nbytes,
             products=y.size * kernel.size,
             **target,
@@ -133,7 +133,7 @@ def method_row(shape: tuple[int, ...], taps: tuple[int, ...], dtype: str) -> Row
         f"method=auto {by(shape)} by {by(taps)} {dtype}",
         functools.partial(valid, method="auto"),
         [x, kernel],
-        lambda result: relative_error(result, by_fft(x, kernel)),
+        lambda result: relative_error(result, _by_fft(x, kernel)),
         bytes_moved=x.nbytes + kernel.nbytes + jax.eval_shape(valid, x, kernel).size * x.itemsize,
         target=1 / 1.3,
         peers={"direct": valid, "fft": functools.partial(valid, method="fft")},

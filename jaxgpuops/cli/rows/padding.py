@@ -8,8 +8,7 @@ import numpy as np
 
 import jaxgpuops as jgo
 from jaxgpuops.cli.rows.row import Row, by, normal
-
-SECTOR_BYTES = 32
+from pallas_kernels import team
 
 
 def blocked_row(block: int, shape: tuple[int, ...], dtype: str, target: float) -> Row:
@@ -22,13 +21,13 @@ def blocked_row(block: int, shape: tuple[int, ...], dtype: str, target: float) -
         return jnp.where(is_live, y, 0)
 
     # Each sector with padding is written, and one that also holds data is read first.
-    whole, part = divmod((block - live) * y.itemsize, SECTOR_BYTES)
+    whole, part = divmod((block - live) * y.itemsize, team.SECTOR_BYTES)
     return Row(
         f"zero_pad {layout.tag} {by(shape)} {dtype}",
         lambda y: jgo.zero_pad(y, layout),
         [y],
         lambda result: float((result != where(y)).any()),
-        bytes_moved=y[:, -1, ..., 0].size * (whole + 2 * bool(part)) * SECTOR_BYTES,
+        bytes_moved=y[:, -1, ..., 0].size * (whole + 2 * bool(part)) * team.SECTOR_BYTES,
         target=target,
         peers={"where": where, ".at[].set": lambda y: y.at[:, -1, ..., live:].set(0)},
         in_place=True,

@@ -1,9 +1,10 @@
 """Every difference between JAX versions that the kernels meet."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax._src import effects
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend import backend
 
@@ -15,6 +16,21 @@ OLDEST_CAPABILITY = (9, 0) if _BEFORE_0_11 else (8, 0)
 # 0.12 refuses an input that inline code may write; earlier versions have no way to say so.
 _READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
 READ_ONLY_REF = plgpu.RefType(**_READ_ONLY)
+
+
+def allow_everywhere(effect: type) -> None:
+    """Lets an effect pass through loops, branches, remat and custom derivatives."""
+    effects.control_flow_allowed_effects.add_type(effect)
+    effects.remat_allowed_effects.add_type(effect)
+    effects.custom_derivatives_allowed_effects.add_type(effect)
+
+
+def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many it carries."""
+    if _BEFORE_0_11:
+        return params["num_consts"], params["num_carry"]
+    constants, carried, _ = params["ft_in"].unpack()
+    return len(constants), len(carried)
 
 
 def default_device() -> Any:

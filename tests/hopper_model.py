@@ -16,6 +16,7 @@ import numpy as np
 
 from pallas_kernels import team
 from pallas_kernels.team import ROW_BYTES, WARP_SIZE
+from pallas_kernels.team.policy import allocations
 
 PATIENCE_S = 60
 
@@ -23,8 +24,8 @@ PATIENCE_S = 60
 class Team:
     def __init__(self, policy):
         self.addresses, size = {}, 0
-        for name, scratch in policy.scratch.items():
-            self.addresses[name], size = size, size + scratch.allocated_bytes
+        for name, scratch in allocations(policy, 0).items():
+            self.addresses[name], size = size, size + scratch.padded_bytes
         self.memory = np.full(size, 0xFF, np.uint8)
         self.barriers, self.changed, self.failed = {}, threading.Condition(), False
         self.warps = policy.team_size // WARP_SIZE
@@ -108,6 +109,9 @@ class Warp:
 
     def constants(self, numbers, dtype):
         return np.repeat(np.array(numbers, dtype)[:, None], WARP_SIZE, 1)
+
+    def zeros(self, size, dtype):
+        return np.zeros((size, WARP_SIZE), dtype)
 
     def take(self, vector, places):
         return np.asarray(vector)[places]
@@ -206,7 +210,7 @@ class Warp:
 
 
 def launch(body, policy, target, *, name, inputs, outputs, tensor_cores):
-    policy.check(target.device)
+    policy.resolved(target.device)
     results = {key: np.full(math.prod(s.shape), np.nan, s.dtype) for key, s in outputs.items()}
     arrays = {**{key: np.asarray(x).ravel() for key, x in inputs.items()}, **results}
     buffers = {key: team.Buffer(key, x.size, x.dtype, x) for key, x in arrays.items()}

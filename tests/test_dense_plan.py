@@ -116,7 +116,7 @@ def test_every_tiling_of_a_large_random_layer_can_launch(seed):
         tilings = plan.ranked(problem, device)
         assert plan.plan(problem, device).tiling == tilings[0]
         for tiling in tilings:
-            tiling.policy.check(device)
+            tiling.policy.resolved(device)
             sums = tiling.columns // 2
             assert (sums + 32) * tiling.policy.team_size <= device.registers_per_core
             assert max(tiling.box) <= team.LONGEST_BOX

@@ -114,9 +114,9 @@ def test_every_size_has_a_plan_that_can_launch(name):
     for dtype, vectors in itertools.product(SIZES, [True, False]):
         for n in *rng.integers(1, 200, 6).tolist(), 59, 512:
             chosen = plan.choose(device, int(10 ** rng.uniform(0, 6)), n, np.dtype(dtype), vectors)
-            chosen.policy.check(device)
+            chosen.policy.resolved(device)
             if isinstance(chosen, plan.TeamPlan) and chosen.solver:
-                chosen.solver_policy.check(device)
+                chosen.solver_policy.resolved(device)
 
 
 def test_the_reference_takes_a_long_batch_in_parts(monkeypatch):

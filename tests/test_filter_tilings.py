@@ -73,7 +73,7 @@ def test_every_plan_can_launch_and_keeps_its_partial_sums_small(seed):
     problem = describe(data, filter, [Window(0, 0)] * rank, dtype)
     device = team.named_device(["H100", "L4"][seed % 2])
     tiling = plan(problem, device).tiling
-    tiling.policy.check(device)
+    tiling.policy.resolved(device)
     assert tiling.working_threads <= tiling.team_size
     partial_bytes = tiling.splits * math.prod(problem.result_shape) * problem.sum_type.itemsize
     assert tiling.splits == 1 or partial_bytes < problem.total_bytes

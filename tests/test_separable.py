@@ -58,7 +58,7 @@ def test_every_tiling_can_launch(seed):
     tiling = best_tiling(problem, device)
     assert tiling or len(problem.filtered) == 3  # Two axes always fit.
     if tiling:
-        tiling.policy.check(device)
+        tiling.policy.resolved(device)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,11 @@ class Setting:
     device: team.Device | None  # The NVIDIA GPU, if one is present.
     exporting: bool = False
     partitioned: bool = False  # Whether the compiler will divide it among several devices.
+    calls_back: bool = True  # Whether it may call Python while it runs.
+
+    def target(self, interpret: bool) -> team.Target:
+        device = self.device if self.device and self.device.supported else team.ASSUMED_DEVICE
+        return team.Target(device, interpret, self.exporting, self.calls_back)
 
 
 def choose(
@@ -60,9 +65,4 @@ def choose(
             return "an exported program must run on any GPU"
         if device is None:
             return "no NVIDIA GPU is present"
-        if setting.partitioned:
-            return "the reference divides among devices by itself; a kernel does under shard_map"
-    planned_for = device if device and device.supported else team.ASSUMED_DEVICE
-    return team.Target(
-        planned_for, interpret=implementation == "interpret", portable=setting.exporting
-    )
+    return setting.target(interpret=implementation == "interpret")

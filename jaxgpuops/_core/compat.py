@@ -2,19 +2,28 @@
 
 from typing import Any
 
+import numpy as np
 from jax._src.config import _check_vma as check_varying_axes
 from jax._src.interpreters.mlir import ShapePolyLoweringState, lower_with_sharding_in_types
 from jax._src.lax.lax import _convert_element_type, canonicalize_precision
+from jax._src.lib import xla_client
 from jax._src.numpy.linalg import EighResult
+from jax._src.sharding_impls import GSPMDSharding, ShardingContext
+from jax.extend import backend
 
 __all__ = [
     "EighResult",
     "canonicalize_precision",
     "check_varying_axes",
+    "device_grid",
     "for_one_platform",
     "lower_with_sharding_in_types",
+    "on_device_grid",
     "weakly_typed",
+    "with_devices",
 ]
+
+_MANUAL, _REPLICATED = xla_client.OpSharding.Type.MANUAL, xla_client.OpSharding.Type.REPLICATED
 
 
 def weakly_typed(x: Any) -> Any:
@@ -35,3 +44,31 @@ def for_one_platform(ctx: Any, platform: str) -> Any:
         lowering_cache={},
     )
     return ctx.replace(module_context=module, platforms=None, dim_var_values=())
+
+
+def with_devices(ctx: Any, count: int) -> Any:
+    """A lowering context in which `custom_partitioning` works. Of its devices, it needs the count.
+
+    Asking jit for the real ones would make it refuse abstract meshes, and programs with two meshes.
+    """
+    devices = ShardingContext(count, (backend.get_default_device(),) * count)
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=devices))
+
+
+def device_grid(sharding: Any, ndim: int) -> np.ndarray:
+    """The devices' numbers, by (*place along each axis, shard of a shard_map, copy)."""
+    hlo = sharding._to_xla_hlo_sharding(ndim)
+    if not hlo.is_tiled() or hlo.is_manual():
+        shape = (-1, 1) if hlo.is_manual() else (1, -1)
+        return np.arange(sharding.num_devices).reshape(*[1] * ndim, *shape)
+    grid = np.reshape(hlo.tile_assignment_devices(), hlo.tile_assignment_dimensions())
+    if _MANUAL not in hlo.subgroup_types():
+        return grid.reshape(*grid.shape[:ndim], 1, -1)
+    grid = np.moveaxis(grid, ndim + hlo.subgroup_types().index(_MANUAL), ndim)
+    return grid.reshape(*grid.shape[: ndim + 1], -1)
+
+
+def on_device_grid(like: Any, grid: np.ndarray) -> Any:
+    """The reverse of `device_grid`."""
+    hlo = xla_client.HloSharding.subgroup_with_device_ordering(grid, [_MANUAL, _REPLICATED])
+    return GSPMDSharding(like._device_assignment, hlo)

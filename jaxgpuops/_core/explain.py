@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
-from jaxgpuops._core import sharding
+from jaxgpuops._core import division, sharding
 from jaxgpuops._core.choice import Setting
 from jaxgpuops._core.operation import Detour, OperationPrimitive
 from jaxgpuops._core.table import format_table
@@ -55,14 +55,21 @@ def _steps(jaxpr: Any, setting: Setting) -> Iterator[Step]:
             here = dataclasses.replace(
                 setting, partitioned=sharding.divides(mesh, mesh.manual_axes)
             )
+        note = ""
+        if cut := operation.divide(here, avals, **equation.params):
+            here = dataclasses.replace(here, partitioned=False)
+            note = "for the whole batch, since the compiler picks the shards; "
+            if division.is_explicit(avals):
+                results = [variable.aval for variable in equation.outvars]
+                avals, note = division.shards_of(cut, avals, results), "for each shard; "
         decision = operation.decide(here, avals, **equation.params)
         if isinstance(decision, str):
-            yield Step(operation.name, operands, "reference", "", decision)
+            yield Step(operation.name, operands, "reference", "", note + decision)
         elif isinstance(decision, Detour):
-            yield Step(operation.name, operands, decision.name, "", decision.reason)
+            yield Step(operation.name, operands, decision.name, "", note + decision.reason)
         else:
             plan, target = decision
-            reason = f"interpreted; {plan.reason}" if target.interpret else plan.reason
+            reason = note + "interpreted; " * target.interpret + plan.reason
             yield Step(operation.name, operands, plan.kernel, str(plan), reason)
 
 

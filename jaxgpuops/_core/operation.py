@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -11,7 +12,8 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jaxgpuops._core import compat, sharding
+import jaxgpuops
+from jaxgpuops._core import compat, division, sharding
 from jaxgpuops._core.choice import Implementation, Setting, choose
 from pallas_kernels import team
 
@@ -50,7 +52,8 @@ class Operation:
     name: str
     # (*operands) -> a ShapeDtypeStruct for each result.
     result_types: Callable[..., Sequence[jax.ShapeDtypeStruct]]
-    # (*operands) -> the axes whose slices are independent, at the same place in every result.
+    # (*operands) -> the axes whose slices are independent, at the same place in every result, and
+    # in each operand that doesn't broadcast along them. Devices divide the work there.
     batch_axes: Callable[..., Sequence[int]]
     # (*operands) -> results, in plain lax.
     reference: Callable[..., Sequence[jax.Array]]
@@ -62,6 +65,10 @@ class Operation:
     jvp: Callable[..., tuple[Sequence[jax.Array], Sequence[jax.Array | None]]]
     # (cotangents, *operands, implementation) -> a cotangent for each undefined operand, else None.
     transpose: Callable[..., Sequence[jax.Array | None]] | None = None
+    # (*operands) -> the axes of the operands that the results are sums along, with a size of one.
+    summed_axes: Callable[..., Sequence[int]] = lambda *operands, **params: ()
+    # (*operands) -> whether the compiler would gather a sharded batch for the reference or detour.
+    lax_gathers: Callable[..., bool] = lambda *operands, **params: False
     # (*operands) -> why there is no kernel for them, or None.
     unsupported: Callable[..., str | None] = lambda *operands, **params: None
     # (device, *operands) -> why "auto" should leave them to the reference, or None.
@@ -72,8 +79,12 @@ class Operation:
     rule_params: tuple[str, ...] = ()
     # Whether a leading axis of one broadcasts, so that vmap needn't copy an unmapped operand.
     broadcasts: bool = False
+    # Whether the result is sharded as the first operand is on every axis, batch or not.
+    keeps_sharding: bool = False
     # Under shard_map, whether to make all operands vary alike. Results vary as the first does.
     varies_alike: bool = True
+    # Whether the interpreter is the reference. `reference` then gets only empty or symbolic sizes.
+    interprets: bool = False
     # Whether `reference` also gets `setting`, to suit its method to where it will run.
     reference_takes_setting: bool = False
 
@@ -116,6 +127,31 @@ class Operation:
             decision = self.plan(choice, *operands, **params), choice
         return self.detour(setting, decision, *operands, **params) or decision
 
+    def divide(
+        self,
+        setting: Setting,
+        operands: Sequence[Any],
+        implementation: Implementation,
+        **params: Any,
+    ) -> division.Division | None:
+        """How to run on each device's shard, or None to leave the whole to the compiler."""
+        results = self.result_types(*operands, **params)
+        if not setting.partitioned or not _can_launch([*operands, *results]):
+            return None
+        if setting.exporting and not division.is_explicit(operands):
+            return None  # An export can't hold the compiler's call back to Python.
+
+        def long(axes: Sequence[int], arrays: Sequence[Any]) -> dict[int, int]:
+            return {a: x.shape[a] for a in axes for x in arrays if a < x.ndim and x.shape[a] > 1}
+
+        batch = long(self.batch_axes(*operands, **params), results)
+        summed = long(self.summed_axes(*operands, **params), operands)
+        has_kernel = not isinstance(self._choose(setting, operands, implementation, params), str)
+        # A reference's sums would be an all-reduce in each turn of its loop.
+        if has_kernel or summed or self.lax_gathers(*operands, **params):
+            return division.Division(batch, summed)
+        return None
+
     def _choose(
         self,
         setting: Setting,
@@ -125,15 +161,20 @@ class Operation:
     ) -> team.Target | str:
         arrays = [*operands, *self.result_types(*operands, **params)]
         unsupported = functools.partial(self.unsupported, *operands, **params)
-        return choose(self.name, implementation, setting, arrays, unsupported)
+        choice = choose(self.name, implementation, setting, arrays, unsupported)
+        if self.interprets and isinstance(choice, str) and _can_launch(arrays):
+            return setting.target(interpret=True)
+        return choice
 
     def _abstract_eval(
         self, *operands: Any, implementation: Implementation, **params: Any
     ) -> list[Any]:
         # A problem that has no kernel on any device is refused now, while the caller traces.
         self._choose(Setting("cuda", None), operands, implementation, params)
-        axes = self.batch_axes(*operands, **params)
         results = self.result_types(*operands, **params)
+        axes = self.batch_axes(*operands, **params)
+        if self.keeps_sharding:
+            axes = range(operands[0].ndim)
         return [sharding.result_aval(result, operands, axes) for result in results]
 
     def _batch(
@@ -183,12 +224,16 @@ class Operation:
     ) -> Any:
         module = ctx.module_context
         platform = "cuda" if for_cuda else next(p for p in module.platforms if p != "cuda")
+        exporting = module.lowering_parameters.for_export
         setting = Setting(
             platform,
             team.present_device(),
-            exporting=module.lowering_parameters.for_export,
+            exporting,
             partitioned=sharding.is_partitioned(module.axis_context),
+            calls_back=not exporting and not division.is_called_back(module.axis_context),
         )
+        if cut := self.divide(setting, ctx.avals_in, implementation, **params):
+            return self._lower_shards(cut, ctx, operands, implementation=implementation, **params)
         decision = self.decide(setting, ctx.avals_in, implementation, **params)
         if isinstance(decision, str | Detour):
             compute = self.reference if isinstance(decision, str) else decision.compute
@@ -200,6 +245,21 @@ class Operation:
             ctx = compat.for_one_platform(ctx, platform)
         with settings:
             return sharding.lower_unsharded(functools.partial(compute, **params), ctx, operands)
+
+    def _lower_shards(self, cut: division.Division, ctx: Any, operands: Any, **params: Any) -> Any:
+        """Each shard is this operation again, and so gets a plan for its own size."""
+        params.update(dict.fromkeys(self.rule_params))
+        on_shard = functools.partial(self._primitive.bind, **params)
+        with _reference_settings([*ctx.avals_in, *ctx.avals_out]):
+            if division.is_explicit(ctx.avals_in):
+                return division.lower_explicit(on_shard, cut, ctx, operands)
+            described = repr((jaxgpuops.__version__, self.name, params)).encode()
+            identity = hashlib.sha256(described).hexdigest()
+            return division.lower_auto(on_shard, identity, cut, ctx, operands)
+
+
+def _can_launch(arrays: Sequence[Any]) -> bool:
+    return all(isinstance(size, int) and size for array in arrays for size in array.shape)
 
 
 def _reference_settings(arrays: Sequence[Any]) -> contextlib.AbstractContextManager[None]:

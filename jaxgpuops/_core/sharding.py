@@ -52,6 +52,14 @@ def shard_like(x: jax.Array, aval: Any) -> jax.Array:
     return jax.reshard(x, aval.sharding) if aval.sharding.mesh.explicit_axes else x
 
 
+def broadcast_like(x: jax.Array, aval: Any) -> jax.Array:
+    """Broadcasts straight to the sharding, so that the transpose sums without gathering first."""
+    if x.shape == aval.shape:
+        return shard_like(x, aval)
+    sharding = aval.sharding if aval.sharding.mesh.explicit_axes else None
+    return lax.broadcast_in_dim(x, aval.shape, range(x.ndim), out_sharding=sharding)
+
+
 def shard_batch_like(x: jax.Array, aval: Any, batch_axes: int) -> jax.Array:
     """The same for leading axes alone, except those of one, which broadcast."""
     if not aval.sharding.mesh.explicit_axes:
@@ -90,11 +98,21 @@ def is_partitioned(axis_context: Any) -> bool:
     return axis_context.num_devices > 1
 
 
+def device_count(axis_context: Any) -> int:
+    mesh = getattr(axis_context, "mesh", None)
+    return mesh.size if mesh else axis_context.num_devices
+
+
 def lower_unsharded(function: Callable[..., Any], ctx: Any, operands: Sequence[Any]) -> list[Any]:
     """Lowers `function` on types with no mesh, and leaves the partitioning to the compiler."""
     with jax.sharding.use_abstract_mesh(_NO_MESH), compat.check_varying_axes(False):
         plain = [jax.core.ShapedArray(aval.shape, aval.dtype) for aval in ctx.avals_in]
         results = mlir.lower_fun(function)(ctx.replace(avals_in=plain), *operands)
+    return as_typed(ctx, results)
+
+
+def as_typed(ctx: Any, results: Sequence[Any]) -> list[Any]:
+    """Gives a lowering's results the explicit shardings that their types promise."""
     return [
         compat.lower_with_sharding_in_types(ctx, result, aval)
         for result, aval in zip(results, ctx.avals_out, strict=True)

@@ -25,7 +25,7 @@ def _describe_device() -> str:
         return f"{text}; the kernels don't support it on this JAX."
     return (
         f"{text}\nLimits: {gpu.max_team_size} threads and {gpu.max_shared_bytes // team.KIB} KiB "
-        f"of shared memory for a team, {gpu.max_league_size} teams for a launch"
+        f"of shared memory for a team, {gpu.max_grid_size} teams for a launch"
     )
 
 

@@ -46,6 +46,12 @@ def _batch_axes(
     return [axis for axis in range(rank) if axis - rank not in summed]
 
 
+def _summed_axes(
+    role: str, first: Any, *_: Any, layer: Layer, dtype: np.dtype, summed: tuple[int, ...]
+) -> list[int]:
+    return [axis + len(layer.batch_shape(_OPERANDS[role][0], first)) for axis in summed]
+
+
 def _reference(role: str, *operands: jax.Array, setting: Setting, **params: Any) -> list[jax.Array]:
     (result,), layer = _result_types(role, *operands, **params), params["layer"]
     sums = reference.compute(role, result, _known(role, operands), layer, setting)
@@ -74,10 +80,9 @@ def _jvp(
     if dbias and dbias[0] is not None:
         # Broadcast in the wide type, so that the transpose sums in it.
         wide = dbias[0].astype(team.sum_type(result.dtype))
-        spread = jnp.broadcast_to(params["layer"].spread_bias(wide), result.shape)
-        terms.append(sharding.shard_like(spread, jax.typeof(result)).astype(result.dtype))
-    tangent = jnp.broadcast_to(functools.reduce(jnp.add, terms), result.shape)
-    return [result], [sharding.shard_like(tangent, jax.typeof(result))]
+        spread = sharding.broadcast_like(params["layer"].spread_bias(wide), jax.typeof(result))
+        terms.append(spread.astype(result.dtype))
+    return [result], [sharding.broadcast_like(functools.reduce(jnp.add, terms), jax.typeof(result))]
 
 
 def _as_type(cotangent: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -144,6 +149,7 @@ def _operation(name: str, role: str) -> Operation:
         name=name,
         result_types=functools.partial(_result_types, role),
         batch_axes=functools.partial(_batch_axes, role),
+        summed_axes=functools.partial(_summed_axes, role),
         reference=functools.partial(_reference, role),
         plan=lambda target, *operands, **params: _pass(role, operands, params).plan(target),
         kernel=lambda plan, target, *operands, **params: [

@@ -69,6 +69,7 @@ eigendecomposition = Operation(
     ),
     kernel=_kernel,
     jvp=_jvp,
+    lax_gathers=lambda a, *_, **__: reference.solves_in_parts(a),
     unsupported=lambda a, *_, **__: plan.unsupported(a.shape[-1]),
     slower=lambda device, *operands, **params: plan.why_slower(
         device, *_problem(*operands, **params)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -48,14 +49,19 @@ def eigh(
     return [w, leading_square(jnp.where(finite, with_positive_pivots(v), np.nan), sizes)]
 
 
+def _part_size(a: Any) -> int:
+    return min(LARGEST_BATCH, MOST_ENTRIES // a.shape[-1] ** 2 or 1)
+
+
+def solves_in_parts(a: Any) -> bool:
+    return isinstance(a.size, int) and math.prod(a.shape[:-2]) > _part_size(a)
+
+
 def _solve(a: jax.Array) -> tuple[jax.Array, jax.Array]:
     solve = functools.partial(lax.linalg.eigh, symmetrize_input=False)
-    if not isinstance(a.size, int):
+    if not solves_in_parts(a):
         return solve(a)
-    batch, part = math.prod(a.shape[:-2]), min(LARGEST_BATCH, MOST_ENTRIES // a.shape[-1] ** 2 or 1)
-    if batch <= part:
-        return solve(a)
-    v, w = lax.map(solve, a.reshape(batch, *a.shape[-2:]), batch_size=part)
+    v, w = lax.map(solve, a.reshape(-1, *a.shape[-2:]), batch_size=_part_size(a))
     return v.reshape(a.shape), w.reshape(a.shape[:-1])
 
 

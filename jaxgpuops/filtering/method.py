@@ -46,7 +46,7 @@ def why_fft(
 ) -> str | None:
     """Why the FFT would beat direct sums, run as `decision` says, if it would."""
     fixed = all(isinstance(size, int) for size in (*x.shape, *kernel.shape))
-    # XLA's FFT would gather a sharded batch.
+    # Left to the compiler, as in an export, XLA's FFT would gather a sharded batch.
     if fill.dtype.kind == "i" or setting.partitioned or not fixed:
         return None
     lengths = fft.transform_lengths(x.shape, kernel.shape, windows, fill)

@@ -57,6 +57,12 @@ def batch_axes(x: Any, *filters: Any, windows: Windows, **_: Any) -> list[int]:
     return [axis for axis, window in enumerate(for_every_axis(windows, x)) if window is None]
 
 
+def _summed_axes(x: Any, kernel: Any, *, windows: Windows, **_: Any) -> list[int]:
+    """Where a window is as long as the data, as a shared filter's gradient has on the batch."""
+    sizes = enumerate(zip(for_every_axis(windows, x), x.shape, kernel.shape, strict=True))
+    return [axis for axis, (w, size, taps) in sizes if w and w[:2] == (0, 0) and size == taps]
+
+
 def _in_lax(
     correlate: Callable[..., jax.Array],
     x: jax.Array,
@@ -172,6 +178,8 @@ correlation = Operation(
     kernel=_kernel,
     jvp=_jvp,
     transpose=_transpose,
+    summed_axes=_summed_axes,
+    lax_gathers=lambda *operands, method, **_: method != "direct",
     detour=_detour,
     broadcasts=True,
 )

@@ -17,14 +17,20 @@ from jaxgpuops.padding import reference
 from jaxgpuops.padding.bits import as_bits, from_bits, has_whole_bytes
 from pallas_kernels import team
 from pallas_kernels.padding import blocked, blocked_plan, ragged, ragged_plan
+from pallas_kernels.padding.tail import Tail
 
 
 def _same_type(x: Any, *_: Any, **__: Any) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(x.shape, x.dtype)]
 
 
-def _every_axis(x: Any, *_: Any, **__: Any) -> range:
-    return range(x.ndim)
+def _unmasked_axes(x: Any, *_: Any, axis: int) -> list[int]:
+    return [a for a in range(x.ndim) if a != axis % x.ndim]
+
+
+def _unpadded_outer_axes(y: Any, *, tails: Sequence[Tail]) -> list[int]:
+    padded = [tail.outer_axis % y.ndim for tail in tails]
+    return [a for a in range(y.ndim - len(tails[0].block)) if a not in padded]
 
 
 def _unsupported(x: Any, *_: Any, **__: Any) -> str | None:
@@ -71,23 +77,25 @@ def _transpose(
 masking = Operation(
     name="mask_padding",
     result_types=_same_type,
-    batch_axes=_every_axis,
+    batch_axes=_unmasked_axes,
     reference=reference.mask,
     plan=lambda target, x, *_, axis: ragged_plan.plan(x, axis % x.ndim),
     kernel=_mask,
     jvp=_jvp,
     transpose=_transpose,
     unsupported=_unsupported,
+    keeps_sharding=True,
 )
 
 zeroing: Operation = Operation(
     name="zero_pad",
     result_types=_same_type,
-    batch_axes=_every_axis,
+    batch_axes=_unpadded_outer_axes,
     reference=reference.zero_blocked,
     plan=lambda target, y, tails: blocked_plan.plan(y, tails),
     kernel=_zero,
     jvp=lambda y, tangent, **params: (zeroing(*y, **params), zeroing(*tangent, **params)),
     transpose=lambda cotangent, y, **params: zeroing(*cotangent, **params),
     unsupported=_unsupported,
+    keeps_sharding=True,
 )

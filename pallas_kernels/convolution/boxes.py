@@ -90,10 +90,6 @@ class Array(NamedTuple):
         self.member.store_converted(self.buffer, index, values, mask, **how)
 
 
-def zeros(member: Member, count: int, dtype: np.dtype) -> Value:
-    return team.convert(member.constants([0] * count, team.part_type(dtype)), dtype)
-
-
 def biases(problem: Problem, bias: Array, spans: Sequence[Span], wanted: Value = None) -> Value:
     """The bias of each element in a box of the result."""
     strides = bias.operand.strides

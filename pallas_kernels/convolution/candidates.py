@@ -116,7 +116,7 @@ def rolling_gradients(problem: Problem, device: team.Device) -> Iterator[Rolling
     if not _can_roll(problem):
         return
     for tile in _rolling_tiles(problem, 1):
-        resident = tile.policy.resident_teams(device, cost.registers(tile))
+        resident = team.resident_teams(tile.policy, device, cost.registers(tile))
         wave = resident * device.cores * tile.policy.team_size // tile.threads
         most = _most_splits(problem, problem.filter.size)
         for tiling in _strip_lengths(tile):

@@ -140,7 +140,7 @@ def _cycles(
     teams, computing = team.ceil_div(policy.league_size, device.cores), 0.0
     estimate = registers(tiling)
     for count in estimate, round(estimate * REGISTER_DOUBT):
-        resident = max(policy.resident_teams(device, count), 1)
+        resident = max(team.resident_teams(policy, device, count), 1)
         waves, left = divmod(teams, resident)
         computing += (waves * wave(resident) + (wave(left) if left else 0)) / 2
     partial_bytes = partial_sums * problem.sum_type.itemsize

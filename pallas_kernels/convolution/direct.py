@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 from pallas_kernels import team
 from pallas_kernels.convolution import footprint
-from pallas_kernels.convolution.boxes import Array, Span, biases, data_span, result_span, zeros
+from pallas_kernels.convolution.boxes import Array, Span, biases, data_span, result_span
 from pallas_kernels.convolution.partial_sums import add_up
 from pallas_kernels.convolution.problem import Axis
 from pallas_kernels.convolution.terms import all_products
@@ -169,7 +169,7 @@ def convolve(
             if problem.bias:
                 sums = biases(problem, arrays["bias"], tile, jnp.equal(split, 0))
             else:
-                sums = zeros(member, math.prod(cut.run for cut in cuts), dtype)
+                sums = member.zeros(math.prod(cut.run for cut in cuts), dtype)
             sums = _over_taps(member, tiling, ranges, add_chunk, sums)
             arrays["result"].at(split * problem.result.size).write(tile, sums)
 

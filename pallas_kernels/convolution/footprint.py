@@ -23,7 +23,7 @@ def stage(member: Member, tiling: DirectTiling, data: Array, corner: Sequence[Va
     pieces = [size // width if a == inner else size for a, size in enumerate(box)]
     order = staged.operand.order
 
-    def copy(piece: Value, _: None) -> None:
+    def copy(piece: Value) -> None:
         places = dict(zip(order, team.unravel(piece, [pieces[a] for a in order]), strict=True))
         sources, targets, wanted = [], [], None
         for a, axis in enumerate(problem.axes):
@@ -36,7 +36,6 @@ def stage(member: Member, tiling: DirectTiling, data: Array, corner: Sequence[Va
                 sources.append(data_span(axis, corner[a] + start, (0,), -1, axis.size))
         staged.write(targets, data.read(sources, problem.sum_type, wanted))
 
-    first = member.team_rank.astype(tiling.index_type)
-    member.loop(first, math.prod(pieces), member.team_size, copy, None)
+    member.team_range(math.prod(pieces), copy, tiling.index_type)
     member.barrier()
     return staged

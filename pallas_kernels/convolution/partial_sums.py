@@ -7,15 +7,9 @@ import jax
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.convolution.boxes import zeros
 from pallas_kernels.team import Buffer, Member, Value
 
 LOADS_IN_FLIGHT = 8
-
-
-def _total(member: Member, vector: Value) -> Value:
-    first, *others = member.unstack(vector)
-    return sum(others, first)
 
 
 def add_up(parts: jax.Array, dtype: np.dtype, target: team.Target) -> jax.Array:
@@ -39,19 +33,19 @@ def add_up(parts: jax.Array, dtype: np.dtype, target: team.Target) -> jax.Array:
             offsets = [step * size for step in turn]
             return sums + member.load(parts, row * size + column, mask, offsets=offsets)
 
-        sums = zeros(member, len(turn), parts.dtype)
+        sums = member.zeros(len(turn), parts.dtype)
         sums = member.loop(lane.astype(index_type), rows, turn.stop, add_rows, sums)
         totals = member.scratch["totals"]
-        member.store(totals, member.team_rank, _total(member, sums))
+        member.store(totals, member.team_rank, member.fold(sums))
         member.barrier()
         writes = (lane == 0) & (column < size)
         sums = member.load(totals, place, writes, offsets=range(0, team_size, columns))
-        member.store(out, column, team.convert(_total(member, sums), dtype), writes)
+        member.store(out, column, team.convert(member.fold(sums), dtype), writes)
 
     scratch = {"totals": team.Scratch((team_size,), parts.dtype)}
     return team.launch(
         body,
-        team.TeamPolicy(team.ceil_div(size, columns), team_size, scratch),
+        team.TeamPolicy(team.ceil_div(size, columns), team_size, scratch=scratch),
         target,
         name="conv_add_up",
         inputs={"parts": parts},

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import team
-from pallas_kernels.convolution.boxes import Array, Span, biases, data_span, result_span, zeros
+from pallas_kernels.convolution.boxes import Array, Span, biases, data_span, result_span
 from pallas_kernels.convolution.partial_sums import add_up
 from pallas_kernels.convolution.terms import all_products
 from pallas_kernels.convolution.tiling import Cut, RollingTiling
@@ -118,7 +118,7 @@ def convolve(
                 ]
                 window = biases(problem, arrays["bias"], tile)
             else:
-                window = zeros(member, size, dtype)
+                window = member.zeros(size, dtype)
             new_rows = member.slice(window, 0, finished)
 
             def write(turn: Value, window: Value) -> Value:
@@ -188,7 +188,7 @@ def filter_gradient(
             return member.loop(strip.first, strip.end, 1, add_row, state)[0]
 
         def walk(_: None) -> None:
-            sums = zeros(member, math.prod(len(table.filter) for table in tiling.tables), dtype)
+            sums = member.zeros(math.prod(len(table.filter) for table in tiling.tables), dtype)
             first = jnp.asarray(split, tiling.index_type)
             sums = member.loop(first, math.prod(strips), tiling.splits, add_strip, sums)
             filter.at(split * problem.filter.size).write(_filter_box(tiling, own), sums)

@@ -150,7 +150,7 @@ class DirectTiling(_Tiles):
         if not self.staged:
             return team.TeamPolicy(team.ceil_div(blocks * threads, team_size), team_size)
         scratch = {"footprint": team.Scratch(self.footprint, self.problem.sum_type)}
-        return team.TeamPolicy(blocks, team_size, scratch)
+        return team.TeamPolicy(blocks, team_size, scratch=scratch)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,7 +16,6 @@ import jax
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.convolution.boxes import zeros
 from pallas_kernels.dense.problem import SUM_ROWS, SUM_TYPE, WARP_ROWS
 from pallas_kernels.dense.ring import WARPS, Ring, open_rings
 from pallas_kernels.dense.tiling import ForwardTiling, consecutive_runs
@@ -143,7 +142,7 @@ class _Team:
             tap = team.select(tap + 1 < end, tap + 1, ZERO + first)
             return sums, tap, ZERO + ends_box, data_turn + ends_box, weights_turn + 1
 
-        steps, sums = (end - first) * tiling.chunks, zeros(member, tiling.columns // 2, SUM_TYPE)
+        steps, sums = (end - first) * tiling.chunks, member.zeros(tiling.columns // 2, SUM_TYPE)
         state = member.loop(0, steps, 1, multiply, (sums, ZERO + first, ZERO, *turns))
         sums, (data_turn, weights_turn) = member.finish_products(state[0]), state[-2:]
         self.weights.release(weights_turn - 1, steps > 0)

@@ -161,7 +161,7 @@ class ForwardTiling(Tiling):
         threads = (self.warpgroups + 1) * team.WARPGROUP_SIZE
         teams = min(self.tiles, self.device.cores)
         teams -= teams % self.channel_tiles if self.keeps_weights else 0
-        return team.TeamPolicy(teams, threads, self.scratch)
+        return team.TeamPolicy(teams, threads, scratch=self.scratch)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -249,5 +249,5 @@ class GradientTiling(Tiling):
         return team.TeamPolicy(
             len(self.jobs.all) * self.channel_tiles * self.splits,
             (self.warpgroups + 1) * team.WARPGROUP_SIZE,
-            {"ring": _bytes(stages, stage), "barriers": _bytes(KIB)},
+            scratch={"ring": _bytes(stages, stage), "barriers": _bytes(KIB)},
         )

@@ -11,7 +11,6 @@ import math
 import jax
 
 from pallas_kernels import team
-from pallas_kernels.convolution.boxes import zeros
 from pallas_kernels.convolution.partial_sums import add_up
 from pallas_kernels.dense.problem import SUM_ROWS, SUM_TYPE, WARP_ROWS
 from pallas_kernels.dense.ring import WARPS, Ring, open_rings
@@ -81,7 +80,7 @@ class _Team:
             self.ring.release(turn - 1, turn > 0)
             return sums
 
-        sums = zeros(member, tiling.columns // 2, SUM_TYPE)
+        sums = member.zeros(tiling.columns // 2, SUM_TYPE)
         return member.finish_products(member.loop(0, self._turns, 1, multiply, sums))
 
     def compute(self, warp: Value, parts: Buffer) -> None:

@@ -104,9 +104,8 @@ class Crew:
         Between two joins on the same side there must be another barrier.
         """
         member, layout = self.member, self.layout
-        share = functools.reduce(combine, member.unstack(vector))
-        for step in range(layout.shuffled_threads.bit_length() - 1):
-            share = combine(share, member.shuffle_xor(share, 1 << step))
+        share = member.fold(vector, combine)
+        share = team.collectives.join_in_warp(member, share, combine, layout.shuffled_threads)
         if layout.shares == 1:
             self.barrier()
             return share
@@ -117,4 +116,4 @@ class Crew:
         member.barrier()
         width = team.access_width(layout.shares, shares.dtype.itemsize)
         everyone = member.load(shares, first, offsets=range(layout.shares), width=width)
-        return functools.reduce(combine, member.unstack(everyone))
+        return member.fold(everyone, combine)

@@ -45,7 +45,7 @@ class LanePlan:
     def policy(self) -> team.TeamPolicy:
         size = team.WARPGROUP_SIZE
         scratch = {"matrices": team.Scratch((size, self.pitch), self.dtype)} if self.vectors else {}
-        return team.TeamPolicy(team.ceil_div(self.batch, size), size, scratch)
+        return team.TeamPolicy(team.ceil_div(self.batch, size), size, scratch=scratch)
 
     def __str__(self) -> str:
         return f"{self.policy}, one {self.order}x{self.order} matrix a thread"
@@ -79,7 +79,9 @@ class TeamPlan:
     def policy(self) -> team.TeamPolicy:
         layout, scratch = self.layout, self.layout.scratch(vectors=not self.solver)
         league_size = team.ceil_div(self.batch, layout.slots)
-        return team.TeamPolicy(league_size, layout.team_size, scratch, self.teams_in_flight)
+        return team.TeamPolicy(
+            league_size, layout.team_size, scratch=scratch, teams_in_flight=self.teams_in_flight
+        )
 
     @property
     def solver_layout(self) -> Layout:
@@ -93,10 +95,12 @@ class TeamPlan:
     def solver_policy(self) -> team.TeamPolicy:
         layout = self.solver_layout
         scratch = {"tridiagonal": layout.scratch(vectors=False)["tridiagonal"]}
-        return team.TeamPolicy(team.ceil_div(self.batch, layout.slots), layout.team_size, scratch)
+        return team.TeamPolicy(
+            team.ceil_div(self.batch, layout.slots), layout.team_size, scratch=scratch
+        )
 
     def resident_teams(self, device: team.Device) -> int:
-        return self.policy.resident_teams(device, REGISTERS[self.layout.dtype.name])
+        return team.resident_teams(self.policy, device, REGISTERS[self.layout.dtype.name])
 
     def __str__(self) -> str:
         text = f"{self.policy}, {self.layout.crew_size} threads a matrix"

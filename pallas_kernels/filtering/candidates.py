@@ -138,7 +138,7 @@ def _splits(tiling: Tiling, device: team.Device) -> Iterator[Tiling]:
     yield tiling
     problem = tiling.problem
     room = problem.total_bytes // (math.prod(problem.result_shape) * problem.sum_type.itemsize)
-    slots = device.cores * tiling.policy.resident_teams(device, cost.registers(tiling))
+    slots = device.cores * team.resident_teams(tiling.policy, device, cost.registers(tiling))
     for waves in (1, 3):
         splits = min(waves * slots // math.prod(tiling.tiles), math.prod(tiling.pieces), room - 1)
         # With a common factor, some teams would get the odd piece at the end of every row.

@@ -140,7 +140,7 @@ def cycles(tiling: Tiling, device: team.Device, conflicts: tuple[float, float] =
     # The units work side by side, but never perfectly; a norm is a maximum with soft corners.
     busy = sum(unit**4 for unit in (issue, shared, cache, memory)) ** 0.25
     teams_per_core = team.ceil_div(policy.league_size, device.cores)
-    resident = min(teams_per_core, max(1, policy.resident_teams(device, registers(tiling))))
+    resident = min(teams_per_core, max(1, team.resident_teams(policy, device, registers(tiling))))
     # Other teams fill the waits for staging, and other warps the waits within a step.
     stalls = (own_pieces * STAGING_LATENCY + cache + busy * 0.6 / warps) / resident
     # A core is partly idle while its last teams finish, the more so when their work differs.

@@ -60,7 +60,11 @@ def correlate(
 
         first_piece = jnp.asarray(split, tiling.index_type)
         sums = member.loop(
-            first_piece, math.prod(pieces), tiling.splits, add_piece, runs.zeros(member, tiling)
+            first_piece,
+            math.prod(pieces),
+            tiling.splits,
+            add_piece,
+            member.zeros(tiling.run, tiling.problem.sum_type),
         )
         runs.write_tile(member, tiling, sums, out, split * math.prod(problem.result_shape), origin)
 

@@ -13,10 +13,6 @@ from pallas_kernels.filtering.tiling import Tiling
 from pallas_kernels.team import Buffer, Member, Value
 
 
-def zeros(member: Member, tiling: Tiling) -> Value:
-    return member.stack([team.constant(0, tiling.problem.sum_type)] * tiling.run)
-
-
 def _place(member: Member, tiling: Tiling) -> tuple[list[Value], list[Value]]:
     # Spare threads shadow the last working one, and write nothing.
     return tiling.place_of(jnp.minimum(member.team_rank, tiling.working_threads - 1))

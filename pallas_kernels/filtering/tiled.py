@@ -24,7 +24,9 @@ def correlate(
         tile = team.unravel(member.league_rank.astype(tiling.index_type), tiling.tiles)
         origin = [index * size for index, size in zip(tile, tiling.tile, strict=True)]
         corner = stage_piece(member, tiling, data, filter, fill, origin, [0] * len(origin))
-        sums = runs.add_piece(member, tiling, corner, tiling.piece, runs.zeros(member, tiling))
+        sums = runs.add_piece(
+            member, tiling, corner, tiling.piece, member.zeros(tiling.run, tiling.problem.sum_type)
+        )
         runs.write_tile(member, tiling, sums, out, 0, origin)
 
     return team.launch(

@@ -116,7 +116,7 @@ class Tiling:
             "footprint": team.Scratch((max(math.prod(self.padded_footprint), sums),), dtype),
             "piece": team.Scratch((weights,), dtype),
         }
-        return team.TeamPolicy(self.splits * math.prod(self.tiles), self.team_size, scratch)
+        return team.TeamPolicy(self.splits * math.prod(self.tiles), self.team_size, scratch=scratch)
 
     def fits(self, device: team.Device) -> bool:
         return self.policy.shared_bytes <= device.max_shared_bytes

@@ -55,7 +55,9 @@ def cycles(tiling: Tiling, device: team.Device) -> float:
     moved += problem.outputs * problem.result_type.itemsize
     memory = moved / device.cores / MEMORY_BYTES_PER_CYCLE
     # The teams that share a core wait side by side, so each wave of them pays for that once.
-    waves = team.ceil_div(teams_per_core, max(1, policy.resident_teams(device, registers(tiling))))
+    waves = team.ceil_div(
+        teams_per_core, max(1, team.resident_teams(policy, device, registers(tiling)))
+    )
     waits = waves * (STAGING_LATENCY + 130 * slabs + instructions / 2)
     # The units work side by side, but never perfectly; a norm is a maximum with soft corners.
     return (issue**4 + memory**4) ** 0.25 + waits

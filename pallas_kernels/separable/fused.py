@@ -19,10 +19,6 @@ from pallas_kernels.separable.tiling import Tiling
 from pallas_kernels.team import Buffer, Member, Value
 
 
-def _zeros(member: Member, tiling: Tiling, count: int) -> Value:
-    return member.constants([0] * count, tiling.problem.sum_type)
-
-
 def _slide(member: Member, tiling: Tiling, axis: int, window: Value, lines: int = 1) -> Value:
     """The valid correlation of an axis's filter with each of the interleaved lines in `window`."""
     taps, width = tiling.problem.axes[axis].taps, tiling.weights_per_load
@@ -31,7 +27,7 @@ def _slide(member: Member, tiling: Tiling, axis: int, window: Value, lines: int 
     weights = member.load(member.scratch["filters"], first, offsets=offsets, width=width)
     count = len(window) - (taps - 1) * lines
     terms = np.array([(i, i + tap * lines, tap) for tap in range(taps) for i in range(count)])
-    return member.add_products(_zeros(member, tiling, count), window, weights, terms)
+    return member.add_products(member.zeros(count, tiling.problem.sum_type), window, weights, terms)
 
 
 def _places(member: Member, count: int, shape: Sequence[int]) -> tuple[Value, list[Value]]:
@@ -98,14 +94,14 @@ def _filter_slab(member: Member, tiling: Tiling, index: int) -> None:
         offsets = range(0, length * strides[along], strides[along])
         return member.scratch[f"box {box}"], team.flat_index(start, strides), offsets
 
-    def do(job: Value, _: None) -> None:
+    def do(job: Value) -> None:
         start = tiling.passes[index].start_of(job)
         source, first, offsets = line(index, start, run + tiling.problem.axes[along].taps - 1)
         sums = _slide(member, tiling, along, member.load(source, first, offsets=offsets))
         target, first, offsets = line(index + 1, start, run)
         member.store(target, first, sums, offsets=offsets)
 
-    member.loop(member.team_rank, tiling.passes[index].jobs, member.team_size, do, None)
+    member.team_range(tiling.passes[index].jobs, do)
 
 
 def _streamer(
@@ -156,11 +152,9 @@ def correlate(
 
         shared = member.scratch["filters"]
         row = team.flat_index(origin, problem.sample_strides) * shared.size
-
-        def copy_weight(i: Value, _: None) -> None:
-            member.store(shared, i, member.load(table, row + i))
-
-        member.loop(member.team_rank, shared.size, member.team_size, copy_weight, None)
+        member.team_range(
+            shared.size, lambda i: member.store(shared, i, member.load(table, row + i))
+        )
 
         def take_slab(first: Value, history: Value) -> Value:
             member.finish_copies()
@@ -172,7 +166,7 @@ def correlate(
                     stage(first + tiling.slab, first + tiling.slab < span + halo)
             return finish(first, history)
 
-        history = _zeros(member, tiling, halo * tiling.columns)
+        history = member.zeros(halo * tiling.columns, tiling.problem.sum_type)
         member.loop(0, span + halo, tiling.slab, take_slab, history)
 
     padded = [jnp.pad(f, [(0, 0), (0, tiling.filter_pitch - f.shape[1])]) for f in filters]

@@ -96,7 +96,7 @@ class Tiling:
         sizes = {f"box {i}": box.size for i, box in enumerate(self.boxes)}
         sizes["filters"] = len(self.problem.filtered) * self.filter_pitch
         scratch = {name: team.Scratch((n,), self.problem.sum_type) for name, n in sizes.items()}
-        return team.TeamPolicy(math.prod(self.tiles), self.team_size, scratch)
+        return team.TeamPolicy(math.prod(self.tiles), self.team_size, scratch=scratch)
 
     def __str__(self) -> str:
         tile = "x".join(map(str, self.tile))

@@ -3,12 +3,14 @@
 Kernels use only what is named here. Inline Mosaic code lives in this package and nowhere else.
 """
 
+from pallas_kernels.team import collectives
 from pallas_kernels.team.device import (
     ASSUMED_DEVICE,
     KIB,
     SECTOR_BYTES,
     WARP_SIZE,
     Device,
+    as_device,
     named_device,
     present_device,
 )
@@ -27,7 +29,8 @@ from pallas_kernels.team.indexing import (
 )
 from pallas_kernels.team.launch import Target, kernel_settings, launch
 from pallas_kernels.team.member import Buffer, Member
-from pallas_kernels.team.policy import WARPGROUP_SIZE, Scratch, TeamPolicy
+from pallas_kernels.team.policy import AUTO, WARPGROUP_SIZE, TeamPolicy, resident_teams
+from pallas_kernels.team.scratch import Scratch
 from pallas_kernels.team.tiles import LONGEST_BOX, ROW_BYTES, Matrix, View
 from pallas_kernels.team.values import (
     Complex,
@@ -49,6 +52,7 @@ from pallas_kernels.team.values import (
 __all__ = [
     "ACCESS_BYTES",
     "ASSUMED_DEVICE",
+    "AUTO",
     "KIB",
     "LONGEST_BOX",
     "ROW_BYTES",
@@ -68,7 +72,9 @@ __all__ = [
     "View",
     "abs_squared",
     "access_width",
+    "as_device",
     "ceil_div",
+    "collectives",
     "conjugate",
     "constant",
     "convert",
@@ -86,6 +92,7 @@ __all__ = [
     "real_part",
     "real_product",
     "real_where",
+    "resident_teams",
     "round_up",
     "select",
     "strides_of",

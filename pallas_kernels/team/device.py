@@ -16,7 +16,7 @@ class Device:
     cores: int  # Streaming multiprocessors.
 
     max_team_size = 1024
-    max_league_size = 2**31 - 1
+    max_grid_size = 2**31 - 1
     registers_per_core = 65536
 
     @property
@@ -82,3 +82,11 @@ def present_device() -> Device | None:
         return None
     major, minor = map(int, device.compute_capability.split("."))
     return Device(device.device_kind, (major, minor), device.core_count)
+
+
+def as_device(device: str | Device | None) -> Device:
+    """The one to plan for. By default that is the present one, if it can run kernels."""
+    if device is None:
+        present = present_device()
+        return present if present and present.supported else ASSUMED_DEVICE
+    return device if isinstance(device, Device) else named_device(device)

@@ -20,12 +20,14 @@ from jax.experimental import pallas as pl
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from pallas_kernels.team import arithmetic
+from pallas_kernels.team.device import WARP_SIZE
 from pallas_kernels.team.member import Buffer, Member, Offsets, State
-from pallas_kernels.team.policy import TeamPolicy
+from pallas_kernels.team.policy import TeamPolicy, allocations, rank_type
 from pallas_kernels.team.values import Complex, Value, is_complex, select
 
-# Whether a fault also raises an error with its buffer and index. That takes a host callback,
-# which can't be exported or cached, so it is for tests and debugging. Set it before tracing.
+# Whether a fault in any kernel also raises an error with its buffer and index. That takes a host
+# callback, which can't be cached, so it is for tests and debugging. Set it before tracing.
 raise_on_fault = False
 
 _NO_FAULT = np.iinfo(np.int64).min
@@ -45,16 +47,17 @@ def _integers(numbers: Iterable[int]) -> jax.Array:
     return _table.bind(numbers=tuple(map(int, numbers)))
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(kw_only=True)
 class InterpretedMember(Member):
     faults: Mapping[str, Any]  # For each buffer, a ref to its largest bad index.
+    sizes: dict[str, int]  # Of each buffer as the body sees it, noted for a fault's message.
     active: Value = True  # Off in threads that a branch or a loop has left behind.
 
     def _locate(
         self, buffer: Buffer, index: Value, mask: Value, offsets: Offsets, width: int
     ) -> jax.Array:
-        """Each element's index, or one past the end where it is not accessed. Records faults."""
-        index = jnp.broadcast_to(index, (self.team_size,)).astype(np.int64)
+        """Each element's place in the ref, or one past its end for none. Records faults."""
+        index = jnp.broadcast_to(index, (self.lanes,)).astype(np.int64)
         if isinstance(offsets, Sequence):
             offsets = _integers(offsets)[:, None]
         if offsets is not None:
@@ -66,9 +69,11 @@ class InterpretedMember(Member):
             bad |= (index % width != place) | (
                 index - place != jnp.repeat(index[::width], width, 0)
             )
-        fault = self.faults[buffer.name]
+        fault, self.sizes[buffer.name] = self.faults[buffer.name], buffer.size
         fault[...] = jnp.maximum(fault[...], jnp.where(live & bad, index, _NO_FAULT).max())
-        return jnp.where(live & ~bad, index, buffer.size)
+        if buffer.start is not None:
+            index = buffer.start + index * buffer.stride
+        return jnp.where(live & ~bad, index, buffer.ref.size)
 
     def load(
         self,
@@ -81,7 +86,7 @@ class InterpretedMember(Member):
     ) -> Value:
         index = self._locate(buffer, index, mask, offsets, width)
         value = buffer.ref[...].at[index].get(mode="clip", wrap_negative_indices=False)
-        value = jnp.where(index < buffer.size, value, np.zeros((), buffer.dtype))
+        value = jnp.where(index < buffer.ref.size, value, np.zeros((), buffer.dtype))
         return Complex(value.real, value.imag) if is_complex(buffer.dtype) else value
 
     def store(
@@ -102,6 +107,9 @@ class InterpretedMember(Member):
         places = buffer.ref[...].at[index]
         buffer.ref[...] = places.set(value, mode="drop", wrap_negative_indices=False)
 
+    def confine(self, buffer: Buffer, index: Value, mask: Value) -> Value:
+        return mask
+
     def start_copy(
         self,
         source: tuple[Buffer, Value, Offsets],
@@ -118,22 +126,31 @@ class InterpretedMember(Member):
     def barrier(self) -> None:
         """Threads in lockstep are always together."""
 
-    def warp_barrier(self) -> None:
+    def warp_barrier(self, lanes: int = WARP_SIZE) -> None:
         """And so are a warp's."""
+
+    def release_scratch(self) -> None:
+        for buffer in self.allocated.values():
+            buffer.ref[...] = _poison(buffer.ref.size, buffer.dtype)
 
     def team_any(self, flag: Value) -> Value:
         return self._in_every_thread(jnp.any(flag))
 
-    def shuffle_xor(self, x: Value, distance: int) -> Value:
-        return jnp.flip(self._in_every_thread(x).reshape(-1, 2, distance), 1).ravel()
+    def shuffle(self, x: Value, source: Value, lanes: int = WARP_SIZE) -> Value:
+        places = self._in_every_thread(x).at[..., (self.lane & -lanes) | (source & (lanes - 1))]
+        return places.get(mode="clip", wrap_negative_indices=False)
+
+    def shuffle_xor(self, x: Value, distance: int, lanes: int = WARP_SIZE) -> Value:
+        return self.shuffle(x, self.lane ^ distance, lanes)
+
+    def compute(self, function: str, dtype: np.dtype, *operands: Value) -> Value:
+        return arithmetic.interpret(function, dtype, *jnp.broadcast_arrays(*operands))
 
     def schedule_fence(self, value: Value) -> None:
         """There is no schedule."""
 
     def _in_every_thread(self, value: Value) -> Value:
-        return jax.tree.map(
-            lambda x: jnp.broadcast_to(x, (*jnp.shape(x)[:-1], self.team_size)), value
-        )
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, (*jnp.shape(x)[:-1], self.lanes)), value)
 
     def stack(self, scalars: Sequence[Value]) -> Value:
         return jax.tree.map(lambda *part: jnp.stack(part), *self._in_every_thread(list(scalars)))
@@ -207,9 +224,11 @@ class InterpretedMember(Member):
 
 def _raise_fault(sizes: Mapping[str, int], found: Mapping[str, Any], faults: Any) -> None:
     name = next(name for name in found if found[name])
+    index, size = int(faults[name]), sizes[name]
+    if 0 <= index < size:
+        raise IndexError(f"Access to {name}[{index}] is misaligned for its width.")
     raise IndexError(
-        f"Access to {name}[{faults[name]}] is out of bounds or misaligned; "
-        f"its size is {sizes[name]}."
+        f"Access to {name}[{index}] is out of bounds: its size is {size}. Mask that access."
     )
 
 
@@ -220,12 +239,15 @@ def run(
     updated: Mapping[str, jax.Array],
     outputs: Mapping[str, jax.ShapeDtypeStruct],
     name: str,
+    raises: bool,
 ) -> list[jax.Array]:
     """See `launch`; here every array is flat."""
-    fresh: dict[str, Any] = {**outputs, **policy.scratch}
+    fresh: dict[str, Any] = {**outputs, **allocations(policy, 0), **allocations(policy, 1)}
     arrays = {**inputs, **updated, **{key: _poison(s.size, s.dtype) for key, s in fresh.items()}}
     # The interpreter can't create a complex output, so everything is an input aliased to one.
     operands = [*arrays.values(), *(jnp.full(1, _NO_FAULT) for _ in arrays)]
+
+    sizes: dict[str, int] = {}
 
     def by_name(values: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         halves = values[: len(arrays)], values[len(arrays) :]
@@ -238,13 +260,18 @@ def run(
         }
         scratch = {key: buffers.pop(key) for key in policy.scratch}
 
-        @pl.loop(np.int32(0), np.int32(policy.league_size))
+        @pl.loop(*np.array([0, policy.league_size], rank_type(policy)))
         def _(team: jax.Array) -> None:
-            for buffer in scratch.values():
-                buffer.ref[...] = _poison(buffer.size, buffer.dtype)
-            threads = lax.iota(np.int32, policy.team_size)
-            ranks = team, policy.league_size, threads, policy.team_size
-            body(InterpretedMember(*ranks, scratch, faults), **buffers)
+            member = InterpretedMember(
+                policy=policy,
+                league_rank=team,
+                lane=lax.iota(np.int32, policy.team_size * policy.vector_length),
+                allocated=scratch,
+                faults=faults,
+                sizes=sizes,
+            )
+            member.release_scratch()
+            body(member, **buffers)
 
     final, faults = by_name(
         pl.pallas_call(
@@ -256,8 +283,8 @@ def run(
         )(*operands)
     )
     faulted = (jnp.concatenate(list(faults.values())) != _NO_FAULT).any()
-    if raise_on_fault:
-        report = functools.partial(_raise_fault, {key: x.size for key, x in arrays.items()})
+    if raises:
+        report = functools.partial(_raise_fault, sizes)
         indices = {key: index[0] for key, index in faults.items()}
         # Compared here, because a callback's thread may have 64-bit types off.
         found = {key: index != _NO_FAULT for key, index in indices.items()}

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any
@@ -22,6 +23,7 @@ class Target:
     device: Device
     interpret: bool = False
     portable: bool = False  # Whether the program must also run on later GPUs.
+    calls_back: bool = True  # Whether the interpreter may call Python, to raise an error.
 
     @property
     def has_tensor_cores(self) -> bool:
@@ -54,17 +56,19 @@ def launch(
     updated: Mapping[str, jax.Array] = _NONE,
     outputs: Mapping[str, jax.ShapeDtypeStruct] = _NONE,
     tensor_cores: bool = False,
+    raise_on_fault: bool = False,
 ) -> list[jax.Array]:
     """Calls body(member, **buffers) in every thread. Trace and lower it under `kernel_settings`.
 
     Returns the `updated` arrays, which change in place where XLA can spare the original, and then
     the `outputs`. No array may be empty. With `tensor_cores`, which the target must have, the
-    member is a `HopperMember`.
+    member is a `HopperMember`. With `raise_on_fault`, the interpreter names a bad access.
     """
-    policy.check(target.device)
-    run: Callable[..., list[jax.Array]] = interpreter.run if target.interpret else mosaic.run
-    if tensor_cores:
-        run = hopper.run
+    policy = policy.resolved(target.device)
+    run: Callable[..., list[jax.Array]] = hopper.run if tensor_cores else mosaic.run
+    if target.interpret:
+        raises = target.calls_back and (raise_on_fault or interpreter.raise_on_fault)
+        run = functools.partial(interpreter.run, raises=raises)
     results = run(
         body,
         policy,

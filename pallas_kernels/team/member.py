@@ -7,13 +7,19 @@ to the backend, so a body builds and splits vectors only through its member.
 
 import abc
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from pallas_kernels.team.values import Complex, Value, convert
+from pallas_kernels.team.device import WARP_SIZE
+from pallas_kernels.team.indexing import divide
+from pallas_kernels.team.policy import TeamPolicy
+from pallas_kernels.team.values import Complex, Value, convert, part_type
 
 State = TypeVar("State")
 # Distances from an index, one for each element of a vector: integers, or themselves a vector.
@@ -28,16 +34,45 @@ class Buffer:
     size: int
     dtype: np.dtype
     ref: Any
-    start: Value = None  # Where it begins in `ref`, if that holds more.
+    # If `ref` holds more: where this begins there, and how far apart its elements are.
+    start: Value = None
+    stride: int = 1
+
+    def part(self, start: Value, size: int, stride: int = 1) -> "Buffer":
+        start = start if self.start is None else self.start + start
+        return dataclasses.replace(self, size=size, start=start, stride=stride)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(kw_only=True)
 class Member(abc.ABC):
+    """One lane's view. With a vector length of one, as our own kernels have, a lane is a thread."""
+
+    policy: TeamPolicy
     league_rank: Value
-    league_size: int
-    team_rank: Value
-    team_size: int
-    scratch: Mapping[str, Buffer]
+    lane: Value  # Among all the team's. Each 32 of them are a warp.
+    allocated: Mapping[str, Buffer]  # The scratch of the whole team.
+
+    def __post_init__(self) -> None:
+        policy = self.policy
+        self.league_size, self.team_size = policy.league_size, policy.team_size
+        self.vector_length, self.lanes = (
+            policy.vector_length,
+            policy.team_size * policy.vector_length,
+        )
+        self.team_rank, self.vector_rank = (
+            divide(self.lane, self.vector_length) if self.vector_length > 1 else (self.lane, 0)
+        )
+        self.scratch = {
+            name: self._own_part(buffer) if policy.scratch[name].per == "thread" else buffer
+            for name, buffer in self.allocated.items()
+        }
+
+    def _own_part(self, buffer: Buffer) -> Buffer:
+        """Laid out so that neighbouring lanes meet neighbouring elements."""
+        size = buffer.size // self.team_size
+        if self.vector_length == 1:
+            return buffer.part(self.team_rank, size, self.team_size)
+        return buffer.part(self.team_rank * size, size)
 
     @abc.abstractmethod
     def load(
@@ -67,6 +102,10 @@ class Member(abc.ABC):
         width: int = 1,
     ) -> None:
         """The reverse of `load`. A scalar value goes to every offset."""
+
+    @abc.abstractmethod
+    def confine(self, buffer: Buffer, index: Value, mask: Value) -> Value:
+        """A mask under which an index out of bounds is harmless: skipped, or else reported."""
 
     def load_as(
         self, dtype: np.dtype, buffer: Buffer, index: Value, mask: Value = None, **how: Any
@@ -103,18 +142,30 @@ class Member(abc.ABC):
         """Waits for the whole team, so every thread must reach it."""
 
     @abc.abstractmethod
-    def warp_barrier(self) -> None:
-        """Waits for the 32 threads of this warp."""
+    def warp_barrier(self, lanes: int = WARP_SIZE) -> None:
+        """Waits for this lane's aligned group of `lanes`, a power of two up to a warp."""
+
+    @abc.abstractmethod
+    def release_scratch(self) -> None:
+        """A barrier after which the scratch holds arbitrary values, as for a new team."""
 
     @abc.abstractmethod
     def team_any(self, flag: Value) -> Value:
         """A barrier that also tells whether any thread's flag is set."""
 
     @abc.abstractmethod
-    def shuffle_xor(self, x: Value, distance: int) -> Value:
-        """The real scalar x of thread team_rank ^ distance, a power of two under 32.
+    def shuffle(self, x: Value, source: Value, lanes: int = WARP_SIZE) -> Value:
+        """The real x of lane `source` of this lane's group, all of which must reach it."""
 
-        The whole warp must reach it.
+    @abc.abstractmethod
+    def shuffle_xor(self, x: Value, distance: int, lanes: int = WARP_SIZE) -> Value:
+        """The same from lane ^ distance, a power of two under `lanes`."""
+
+    @abc.abstractmethod
+    def compute(self, function: str, dtype: np.dtype, *operands: Value) -> Value:
+        """A real function of `arithmetic.FUNCTIONS`, with lax's meaning and a result in `dtype`.
+
+        Pallas lowers only some of these from jnp, and not the same ones in every version.
         """
 
     @abc.abstractmethod
@@ -148,6 +199,13 @@ class Member(abc.ABC):
     def arange(self, size: int, dtype: np.dtype) -> Value:
         """The vector 0, 1, ..., size - 1."""
         return self.constants(range(size), dtype)
+
+    def zeros(self, size: int, dtype: np.dtype) -> Value:
+        return convert(self.constants([0] * size, part_type(dtype)), dtype)
+
+    def fold(self, vector: Value, join: Callable[[Value, Value], Value] = operator.add) -> Value:
+        """A vector's elements, joined from first to last."""
+        return functools.reduce(join, self.unstack(vector))
 
     def add_products(self, sums: Value, a: Value, b: Value, terms: np.ndarray) -> Value:
         """`sums` after sums[i] += a[j] * b[k], for each row (i, j, k) of `terms`."""
@@ -202,6 +260,12 @@ class Member(abc.ABC):
             lambda counted: (counted[0] + step, body(*counted)),
             (jnp.asarray(start, dtype), state),
         )[1]
+
+    def team_range(
+        self, count: Value, body: Callable[[Value], None], dtype: DTypeLike = np.int32
+    ) -> None:
+        """body(i) for i in range(count), shared among the team's threads."""
+        self.loop(self.team_rank.astype(dtype), count, self.team_size, lambda i, _: body(i), None)
 
     def loop_back(
         self,

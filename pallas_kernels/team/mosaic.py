@@ -5,7 +5,7 @@ compares them, so the copies may differ, and loops and branches on them diverge 
 A vector of n is an (n, 128) array, of which each thread of a warpgroup holds one column.
 """
 
-import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,10 +20,19 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import vector as vector_dialect
 
 from pallas_kernels import compat
-from pallas_kernels.team import ptx
+from pallas_kernels.team import arithmetic, ptx
+from pallas_kernels.team.device import WARP_SIZE
+from pallas_kernels.team.indexing import in_range
 from pallas_kernels.team.member import Buffer, Member, Offsets, State
-from pallas_kernels.team.policy import WARPGROUP_SIZE, TeamPolicy
-from pallas_kernels.team.values import Complex, Value, is_complex, part_type
+from pallas_kernels.team.policy import (
+    WARPGROUP_SIZE,
+    TeamPolicy,
+    allocations,
+    block_size,
+    grid_size,
+    rank_type,
+)
+from pallas_kernels.team.values import Complex, Value, is_complex, length_of, part_type
 
 Registers = list[ir.Value]  # One for a scalar, n for a vector.
 ResultType = tuple[int | None, np.dtype]  # A vector's length (None for a scalar), and the type.
@@ -97,23 +106,33 @@ def _element(registers: Registers | None, i: int) -> Any:
     return registers and registers[i if len(registers) > 1 else 0]
 
 
+def _elementwise(emit: Callable[..., ir.Value], dtype: np.dtype, *values: Value) -> Value:
+    size = next(filter(None, map(length_of, values)), None)
+
+    def each(*registers: Registers) -> list[Registers]:
+        return [[emit(*(_element(x, i) for x in registers)) for i in range(size or 1)]]
+
+    return in_each_thread(each, *values, results=[(size, dtype)])[0]
+
+
 class _Places:
     """The elements that one access names: traced in `operands`, and emitted by `addresses`."""
 
     def __init__(self, buffer: Buffer, index: Value, offsets: Offsets):
         traced = isinstance(offsets, jax.Array)
         self.size = None if offsets is None else len(offsets)
+        index = index if buffer.stride == 1 else index * buffer.stride
         index = index if buffer.start is None else buffer.start + index
         self.operands = (index, offsets if traced else None)
         self._static_offsets = [0] if offsets is None or traced else list(offsets)
-        self._itemsize = buffer.dtype.itemsize
+        self._itemsize, self._step = buffer.dtype.itemsize, buffer.dtype.itemsize * buffer.stride
 
     def addresses(self, base: ir.Value, operands: Any, width: int = 1) -> dict[int, ir.Value]:
         (index,), offsets = operands
         start = ptx.advance(base, index, self._itemsize)
         offsets = offsets or self._static_offsets
         return {
-            i: ptx.advance(start, offsets[i], self._itemsize) for i in range(0, len(offsets), width)
+            i: ptx.advance(start, offsets[i], self._step) for i in range(0, len(offsets), width)
         }
 
 
@@ -183,6 +202,10 @@ class MosaicMember(Member):
         else:
             super().store_converted(buffer, index, value, mask, **how)
 
+    def confine(self, buffer: Buffer, index: Value, mask: Value) -> Value:
+        inside = in_range(index, min(buffer.size, np.iinfo(index.dtype).max))
+        return inside if mask is None else inside & mask
+
     def start_copy(
         self,
         source: tuple[Buffer, Value, Offsets],
@@ -213,16 +236,26 @@ class MosaicMember(Member):
     def barrier(self) -> None:
         in_each_thread(ptx.barrier)
 
-    def warp_barrier(self) -> None:
-        in_each_thread(ptx.warp_barrier)
+    def warp_barrier(self, lanes: int = WARP_SIZE) -> None:
+        in_each_thread(lambda: ptx.warp_barrier(lanes))
+
+    def release_scratch(self) -> None:
+        self.barrier()
 
     def team_any(self, flag: Value) -> Value:
         results = [(None, np.dtype(np.bool_))]
         return in_each_thread(lambda x: [[ptx.team_any(*x)]], flag, results=results)[0]
 
-    def shuffle_xor(self, x: Value, distance: int) -> Value:
-        results = [(None, x.dtype)]
-        return in_each_thread(lambda x: [[ptx.shuffle_xor(x[0], distance)]], x, results=results)[0]
+    def shuffle(self, x: Value, source: Value, lanes: int = WARP_SIZE) -> Value:
+        source = jnp.asarray(source, np.int32)
+        return _elementwise(lambda x, at: ptx.shuffle(x, "idx", at, lanes), x.dtype, x, source)
+
+    def shuffle_xor(self, x: Value, distance: int, lanes: int = WARP_SIZE) -> Value:
+        return _elementwise(lambda x: ptx.shuffle(x, "bfly", distance, lanes), x.dtype, x)
+
+    def compute(self, function: str, dtype: np.dtype, *operands: Value) -> Value:
+        emit = functools.partial(arithmetic.emit, function, operands[-1].dtype, dtype)
+        return _elementwise(emit, dtype, *operands)
 
     def schedule_fence(self, value: Value) -> None:
         in_each_thread(
@@ -276,16 +309,14 @@ class MosaicMember(Member):
         return in_each_thread(emit, sums, a, b, results=[(len(sums), sums.dtype)])[0]
 
     def rsqrt(self, x: Value) -> Value:
-        results = [(len(x) if x.shape else None, x.dtype)]
-        (y,) = in_each_thread(lambda xs: [list(map(ptx.rough_rsqrt, xs))], x, results=results)
+        y = _elementwise(ptx.rough_rsqrt, x.dtype, x)
         if x.dtype == np.float32:
             return y
         error = 1 - x * y * y
         return y + y * error * (0.5 + 0.375 * error)  # A step of Halley's triples the bits.
 
     def reciprocal(self, x: Value) -> Value:
-        results = [(None, x.dtype)]
-        (y,) = in_each_thread(lambda x: [[ptx.rough_reciprocal(*x)]], x, results=results)
+        y = _elementwise(ptx.rough_reciprocal, x.dtype, x)
         if x.dtype == np.float32:
             return y
         error = 1 - x * y
@@ -314,7 +345,7 @@ def run(
     member_type: type[MosaicMember] = MosaicMember,
 ) -> list[jax.Array]:
     """See `launch`; here every array is flat."""
-    shared, workspaces = policy.scratch_at(0), policy.scratch_at(1)
+    shared, workspaces, teams = allocations(policy, 0), allocations(policy, 1), grid_size(policy)
     specs: dict[str, Any] = {**inputs, **updated, **outputs, **workspaces, **shared}
 
     def kernel(*refs: Any) -> None:
@@ -323,29 +354,31 @@ def run(
             for (key, spec), ref in zip(specs.items(), refs, strict=True)
         }
         scratch = {key: buffers.pop(key) for key in policy.scratch}
-        (thread,) = in_each_thread(
+        (lane,) = in_each_thread(
             lambda: [[mgpu.thread_idx()]], results=[(None, np.dtype(np.int32))]
         )
+        if (lanes := policy.team_size * policy.vector_length) < block_size(policy):
+            in_each_thread(lambda spare: ptx.leave(*spare), lane >= lanes)
         block = lax.axis_index("team")
         for key, workspace in workspaces.items():
-            start = block.astype(np.int64) * workspace.allocated_size
-            scratch[key] = dataclasses.replace(scratch[key], start=start)
-        member = member_type(block, policy.league_size, thread, policy.team_size, scratch)
+            start = block.astype(np.int64) * workspace.padded_size
+            scratch[key] = scratch[key].part(start, workspace.size)
+        member_of = functools.partial(member_type, policy=policy, lane=lane, allocated=scratch)
+        member = member_of(league_rank=block)
 
         def take_turn(rank: Value, _: None) -> None:
-            body(dataclasses.replace(member, league_rank=rank), **buffers)
-            member.barrier()  # The next team reuses the scratch.
+            body(member_of(league_rank=rank), **buffers)
+            member.release_scratch()
 
-        if policy.grid_size < policy.league_size:
-            member.loop(block, policy.league_size, policy.grid_size, take_turn, None)
+        if teams < policy.league_size:
+            member.loop(block.astype(rank_type(policy)), policy.league_size, teams, take_turn, None)
         else:
             body(member, **buffers)
 
     # Declared as bytes, since Mosaic can't allocate every element type.
-    scratch_types = [plgpu.SMEM((s.allocated_bytes,), np.int8) for s in shared.values()]
+    scratch_types = [plgpu.SMEM((s.padded_bytes,), np.int8) for s in shared.values()]
     workspace_types = [
-        jax.ShapeDtypeStruct((policy.grid_size * s.allocated_size,), s.dtype)
-        for s in workspaces.values()
+        jax.ShapeDtypeStruct((teams * s.padded_size,), s.dtype) for s in workspaces.values()
     ]
     results = compat.call_kernel(
         kernel,
@@ -354,9 +387,9 @@ def run(
         [*outputs.values(), *workspace_types],
         scratch_types,
         plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
-        grid=(policy.grid_size,),
+        grid=(teams,),
         grid_names=("team",),
-        num_threads=policy.team_size // WARPGROUP_SIZE,
+        num_threads=block_size(policy) // WARPGROUP_SIZE,
         thread_name="warpgroup",
         kernel_name=name,
     )

@@ -183,8 +183,21 @@ def barrier() -> None:
     gpu.barrier()
 
 
-def warp_barrier() -> None:
-    inline("bar.warp.sync -1;", [])
+def _in_group(lanes: int, text: str) -> str:
+    """`text`, in which GROUP stands for the mask of this lane's aligned group of `lanes`."""
+    if lanes == 32:
+        return text.replace("GROUP", "-1")
+    mask = f"mov.u32 m, %laneid; and.b32 m, m, {-lanes}; shl.b32 m, {2**lanes - 1}, m;"
+    return f"{{.reg .b32 m; {mask} {text.replace('GROUP', 'm')}}}"
+
+
+def warp_barrier(lanes: int) -> None:
+    inline(_in_group(lanes, "bar.warp.sync GROUP;"), [])
+
+
+def leave(condition: ir.Value) -> None:
+    """Ends the thread. No barrier or shuffle waits for one that has ended."""
+    inline("@$0 exit;", [condition])
 
 
 def team_any(flag: ir.Value) -> ir.Value:
@@ -192,15 +205,22 @@ def team_any(flag: ir.Value) -> ir.Value:
     return inline("barrier.red.or.pred $0, 0, $1;", [flag], [flag.type])[0]
 
 
-def shuffle_xor(x: ir.Value, distance: int) -> ir.Value:
-    def shuffle(word: str, into: str) -> str:
-        return f"shfl.sync.bfly.b32 {into}, {word}, {distance}, 31, -1;"
+def shuffle(x: ir.Value, mode: str, source: ir.Value | int, lanes: int) -> ir.Value:
+    """From lane `source` of the group in mode "idx", or from this lane ^ `source` in "bfly"."""
+    if x.type.width < 32:
+        bits = integer(x.type.width)
+        word = shuffle(arith.extui(integer(32), arith.bitcast(bits, x)), mode, source, lanes)
+        return arith.bitcast(x.type, arith.trunci(bits, word))
+    which, operands = (source, [x]) if isinstance(source, int) else ("$2", [x, source])
 
-    text = shuffle("$1", "$0")
+    def move(word: str, into: str) -> str:
+        return f"shfl.sync.{mode}.b32 {into}, {word}, {which}, {(32 - lanes) << 8 | 31}, GROUP;"
+
+    text = move("$1", "$0")
     if x.type.width == 64:
-        halves = f"{shuffle('a', 'a')} {shuffle('b', 'b')}"
+        halves = f"{move('a', 'a')} {move('b', 'b')}"
         text = f"{{.reg .b32 a, b; mov.b64 {{a, b}}, $1; {halves} mov.b64 $0, {{a, b}};}}"
-    return inline(text, [x], [x.type])[0]
+    return inline(_in_group(lanes, text), operands, [x.type])[0]
 
 
 def schedule_fence(values: Sequence[ir.Value]) -> None:

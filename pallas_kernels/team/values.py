@@ -42,6 +42,11 @@ class Complex:
     __rmul__ = __mul__
 
 
+def length_of(x: Value) -> int | None:
+    """Of a real vector, or None for a scalar. Both backends keep the lanes on a second axis."""
+    return len(x) if jnp.ndim(x) == 2 else None
+
+
 def conjugate(x: Value) -> Value:
     return Complex(x.real, -x.imag) if isinstance(x, Complex) else x
 

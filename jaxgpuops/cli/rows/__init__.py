@@ -2,7 +2,16 @@
 
 from collections.abc import Callable, Iterable
 
-from jaxgpuops.cli.rows import convnext, convolution, dense, eigen, filtering, gaussian, padding
+from jaxgpuops.cli.rows import (
+    convnext,
+    convolution,
+    dense,
+    eigen,
+    filtering,
+    gaussian,
+    padding,
+    teams,
+)
 from jaxgpuops.cli.rows.row import Row, Total
 
 FAMILIES: dict[str, Callable[[], Iterable[Row | Total]]] = {
@@ -16,4 +25,5 @@ FAMILIES: dict[str, Callable[[], Iterable[Row | Total]]] = {
     "eigh": eigen.eigh_rows,
     "eigh-sizes": eigen.size_rows,
     "padding": padding.padding_rows,
+    "team": teams.team_rows,
 }

@@ -1,4 +1,4 @@
-"""The team layer, with small kernels of its own."""
+"""The team layer as our own kernels use it, with small kernels of its own."""
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ INTERPRETED = team.Target(team.ASSUMED_DEVICE, interpret=True)
 
 def launch(body, target, x, teams=1, **scratch):
     policy, outputs = (
-        team.TeamPolicy(teams, THREADS, scratch),
+        team.TeamPolicy(teams, THREADS, scratch=scratch),
         {"out": jax.ShapeDtypeStruct(x.shape, x.dtype)},
     )
     with team.kernel_settings():
@@ -157,35 +157,20 @@ def misaligned(member, x, out):
 
 
 @pytest.mark.parametrize(
-    ("body", "index"), [(shifted_copy(1), THREADS), (shifted_copy(-1), -1), (misaligned, 5)]
+    ("body", "index", "fault"),
+    [
+        (shifted_copy(1), THREADS, "out of bounds"),
+        (shifted_copy(-1), -1, "out of bounds"),
+        (misaligned, 5, "misaligned"),
+    ],
 )
-def test_the_interpreter_reports_a_bad_access(body, index):
-    with pytest.raises(Exception, match=rf"x\[{index}\] is out of bounds or misaligned"):
+def test_the_interpreter_reports_a_bad_access(body, index, fault):
+    with pytest.raises(Exception, match=rf"x\[{index}\] is {fault}"):
         launch(body, INTERPRETED, np.ones(THREADS, np.float32))
 
 
 def test_an_unreported_fault_poisons_the_result(unchecked_interpreter):
     assert np.isnan(launch(shifted_copy(1), INTERPRETED, np.ones(THREADS, np.float32))).all()
-
-
-@pytest.mark.parametrize(
-    ("policy", "message"),
-    [
-        (team.TeamPolicy(1, 1152), "team_size=1152.*1024"),
-        (team.TeamPolicy(2**31, 128), "league_size=2147483648"),
-        (
-            team.TeamPolicy(1, 128, {"a": team.Scratch((226 * 1024 + 1,), np.int8)}),
-            "232448.*231424",
-        ),
-        (
-            team.TeamPolicy(1, 128, {str(i): team.Scratch((1,), np.int8) for i in range(227)}),
-            "232448",
-        ),
-    ],
-)
-def test_a_policy_that_cannot_launch_is_refused(policy, message):
-    with pytest.raises(ValueError, match=message):
-        policy.check(team.named_device("H100"))
 
 
 @pytest.mark.gpu

@@ -1,0 +1,1 @@
+"""Users' own kernels. `jaxgpuops.team` is the public face of this package."""

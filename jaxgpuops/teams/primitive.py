@@ -1,0 +1,59 @@
+"""The primitive that runs a user's `program`. Its operands lead with vmap's axes."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgpuops._core.operation import Operation
+from pallas_kernels.bodies import execute
+from pallas_kernels.bodies.program import Program
+
+
+def _batch(*inputs: Any, program: Program) -> tuple[Any, ...]:
+    rank = inputs[0].ndim - len(program.inputs[0].stored_shape)
+    return jnp.broadcast_shapes(*(x.shape[:rank] for x in inputs))
+
+
+def _result_types(*inputs: Any, program: Program) -> list[jax.ShapeDtypeStruct]:
+    batch = _batch(*inputs, program=program)
+    return [jax.ShapeDtypeStruct(batch + a.stored_shape, a.dtype) for a in program.outputs]
+
+
+def _sample_by_sample(*inputs: jax.Array, program: Program) -> list[jax.Array]:
+    """For a batch that no launch can hold: an empty one, or one of symbolic size."""
+    batch = _batch(*inputs, program=program)
+    if 0 in batch:
+        return [jnp.zeros(x.shape, x.dtype) for x in _result_types(*inputs, program=program)]
+
+    def run(i: jax.Array) -> list[jax.Array]:
+        sample = [
+            x[0] if x.shape[0] == 1 else lax.dynamic_index_in_dim(x, i, 0, False) for x in inputs
+        ]
+        return team_kernel(*sample, program=program, implementation="reference")
+
+    return lax.map(run, jnp.arange(batch[0]))
+
+
+def _no_derivative(*_: Any, program: Program, **__: Any) -> Any:
+    raise TypeError(
+        f"The team kernel {program.name} has no derivative; give it one with jax.custom_vjp or "
+        "jax.custom_jvp, or pass its inputs through lax.stop_gradient."
+    )
+
+
+team_kernel: Operation = Operation(
+    name="team",
+    result_types=_result_types,
+    batch_axes=lambda *inputs, program: range(len(_batch(*inputs, program=program))),
+    reference=_sample_by_sample,
+    plan=lambda target, *inputs, program: execute.plan(
+        program, math.prod(_batch(*inputs, program=program)), target.device
+    ),
+    kernel=lambda plan, target, *inputs, program: execute.launch(program, plan, target, inputs),
+    jvp=_no_derivative,
+    broadcasts=True,
+    interprets=True,
+)

@@ -1,0 +1,105 @@
+"""The memory that a body sees, and the checks on each access to it."""
+
+import dataclasses
+import math
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import source_info_util
+
+from jaxgpuops._core.arguments import as_array, checked_kind
+from pallas_kernels.bodies.calls import call
+
+source_info_util.register_exclusion(__file__)  # So that an error names the user's line.
+
+
+@dataclasses.dataclass(frozen=True)
+class Ref:
+    """An input, an output or a scratch buffer. `member.load` and `member.store` access it."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    writable: bool
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise TypeError(f"{self.name} is a ref; read it with member.load({self.name}, flat_index).")
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise TypeError(
+            f"{self.name} is a ref; write it with member.store({self.name}, flat_index, value)."
+        )
+
+
+def as_integers(name: str, value: Any) -> jax.Array:
+    """As int32 or int64."""
+    array = as_array(name, value)
+    if not jnp.issubdtype(array.dtype, np.integer):
+        raise TypeError(f"{name} has dtype {array.dtype}; pass integers.")
+    return array.astype(np.int64 if array.dtype.itemsize == 8 else np.int32)
+
+
+def as_flags(name: str, value: Any) -> jax.Array:
+    array = as_array(name, value)
+    if array.dtype != np.bool_:
+        raise TypeError(f"{name} has dtype {array.dtype}; pass bools, such as a comparison.")
+    return array
+
+
+def _places(ref: Any, index: Any, mask: Any, **others: jax.Array) -> list[jax.Array]:
+    """The index, the mask and the others, in one shape."""
+    if not isinstance(ref, Ref):
+        raise TypeError(
+            f"ref has type {type(ref).__name__}; pass one of the body's own arguments, or "
+            "member.scratch[name]."
+        )
+    if isinstance(index, tuple):
+        raise TypeError(
+            f"index is a tuple, but {ref.name} of shape {ref.shape} takes a flat index; pass one "
+            "such as row * columns + column."
+        )
+    index = as_integers("index", index)
+    if ref.size > np.iinfo(index.dtype).max:
+        raise ValueError(
+            f"index has dtype int32, which can't reach all {ref.size} elements of {ref.name}; turn "
+            'on jax_enable_x64, and compute it from member.league_rank.astype("int64").'
+        )
+    arrays = {"index": index, "mask": as_flags("mask", True if mask is None else mask), **others}
+    try:
+        return jnp.broadcast_arrays(*arrays.values())
+    except (TypeError, ValueError):
+        shapes = ", ".join(f"{name} has shape {x.shape}" for name, x in arrays.items())
+        raise ValueError(f"In an access to {ref.name}, {shapes}; make them broadcast.") from None
+
+
+def load(ref: Ref, index: Any, mask: Any) -> jax.Array:
+    index, mask = _places(ref, index, mask)
+    return call("load", [index, mask], [jax.ShapeDtypeStruct(index.shape, ref.dtype)], ref.name)[0]
+
+
+def store(ref: Ref, index: Any, value: Any, mask: Any) -> None:
+    shape = _places(ref, index, mask)[0].shape
+    index, mask, value = _places(ref, index, mask, value=as_array("value", value))
+    if not ref.writable:
+        raise TypeError(f"{ref.name} is an input, and read-only; store to an output or to scratch.")
+    if index.shape != shape:
+        raise ValueError(
+            f"value has shape {index.shape} and index has shape {shape}, so several values would "
+            f"go to one place of {ref.name}; pass an index for each."
+        )
+    if checked_kind("value", value.dtype) > checked_kind(ref.name, ref.dtype):
+        raise TypeError(
+            f"value has dtype {value.dtype}, which {ref.name} of {ref.dtype} can't hold; "
+            "convert it with astype."
+        )
+    call("store", [index, mask, value.astype(ref.dtype)], detail=ref.name)

@@ -1,0 +1,89 @@
+"""Refuses a body in which some lanes could skip a barrier or a collective, and hang the others.
+
+Each variable has a spread: the widest set of lanes in which it surely has one value.
+"""
+
+from collections.abc import Sequence
+
+from jax.extend import source_info_util
+
+from pallas_kernels.bodies.program import TEAM_STEPS, VECTOR_STEPS, Block, Program, Step, Variables
+
+BY_TEAM, BY_THREAD, BY_LANE = range(3)  # What a variable may differ between.
+
+
+class _Spreads:
+    def __init__(self, program: Program):
+        self._policy, self._known = program.policy, dict[int, int]()
+        self._thread = BY_THREAD if program.policy.team_size > 1 else BY_TEAM
+        self._lane = BY_LANE if program.policy.vector_length > 1 else BY_TEAM
+        self._visit(program.body, [BY_TEAM, self._thread, self._lane], BY_TEAM)
+
+    def _of(self, variables: Variables) -> list[int]:
+        return [self._known.get(variable.number, BY_TEAM) for variable in variables]
+
+    def _visit(self, block: Block, arguments: Sequence[int], control: int) -> list[int]:
+        """`control` is the spread of the conditions that lead here."""
+        self._known.update(zip((p.number for p in block.parameters), arguments, strict=True))
+        for step in block.steps:
+            self._check(step, control)
+            numbers = (output.number for output in step.outputs)
+            self._known.update(zip(numbers, self._results(step, control), strict=True))
+        return self._of(block.results)
+
+    def _results(self, step: Step, control: int) -> list[int]:
+        inputs = self._of(step.inputs)
+        spread = max(inputs, default=BY_TEAM)
+        if step.kind == "loop":
+            return self._loop(step, inputs, control)
+        if step.kind == "switch":
+            branches = [self._visit(block, [], max(control, spread)) for block in step.blocks]
+            return [max(spread, *each) for each in zip(*branches, strict=True)]
+        for join in step.blocks:  # Not every lane runs it, and what it reads may differ.
+            if any(inner.kind in TEAM_STEPS + VECTOR_STEPS for inner in join.walk()):
+                raise ValueError(f"The join of {_name(step)} has a collective; use only jnp in it.")
+            spread = max(spread, *self._visit(join, [BY_TEAM] * len(join.parameters), control))
+        scratch = self._policy.scratch.get(step.detail) if step.kind == "load" else None
+        if step.kind == "team_scan" or (scratch and scratch.per == "thread"):
+            spread = max(spread if scratch else BY_TEAM, self._thread)
+        elif step.kind in TEAM_STEPS:
+            spread = BY_TEAM
+        elif step.kind == "vector_reduce" or (step.kind == "shuffle" and inputs[0] < BY_LANE):
+            spread = min(spread, self._thread)
+        return [spread] * len(step.outputs)
+
+    def _loop(self, step: Step, state: list[int], control: int) -> list[int]:
+        (condition, body), going = step.blocks, BY_TEAM
+        while True:
+            (tested,) = self._visit(condition, state, max(control, going))
+            after = self._visit(body, state, max(control, tested))
+            wider = list(map(max, state, after))
+            if (wider, tested) == (state, going):
+                return [max(spread, going) for spread in state]  # Lanes leave at different turns.
+            state, going = wider, tested
+
+    def _check(self, step: Step, control: int) -> None:
+        if step.kind in TEAM_STEPS and control > BY_TEAM:
+            who = "lane of the team"
+        elif step.kind in VECTOR_STEPS and control > BY_THREAD:
+            who = "lane of a thread"
+        elif step.kind == "team_broadcast" and self._of(step.inputs)[0] > BY_TEAM:
+            raise ValueError(
+                f"The rank of {_name(step)} may differ between lanes; give all the same."
+            )
+        else:
+            return
+        rank = "team_rank" if control == BY_THREAD else "vector_rank"
+        raise ValueError(
+            f"Every {who} must reach {_name(step)}, but it is inside a range, a loop or a branch "
+            f"that depends on {rank}, so the GPU could hang. Move it out, or loop alike in all "
+            "lanes and mask the loads and stores."
+        )
+
+
+def _name(step: Step) -> str:
+    return f"member.{step.kind} at {source_info_util.summarize(step.source)}"
+
+
+def check(program: Program) -> None:
+    _Spreads(program)

@@ -1,0 +1,88 @@
+"""A body as plain data: a few kinds of step, on flat and real values.
+
+Two traces of the same code compare equal, so an eager call compiles only once.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pallas_kernels.team import TeamPolicy
+
+# These need every lane of the team, and those every lane of one thread.
+TEAM_COLLECTIVES = ("team_reduce", "team_scan", "team_broadcast")
+TEAM_STEPS = (*TEAM_COLLECTIVES, "barrier", "team_any", "release_scratch")
+VECTOR_STEPS = ("vector_reduce", "shuffle", "vector_barrier")
+
+
+class Variable(NamedTuple):
+    number: int
+    size: int  # One is a scalar, and more a vector.
+    dtype: np.dtype
+
+
+Variables = tuple[Variable, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """`execute.py` has a method for each kind, which says what its inputs and `detail` are."""
+
+    kind: str
+    inputs: Variables
+    outputs: Variables
+    detail: Any = None
+    blocks: tuple["Block", ...] = ()
+    source: Any = dataclasses.field(default=None, compare=False, repr=False)  # The user's line.
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """A function, which may also read the variables of the blocks around it."""
+
+    parameters: Variables
+    steps: tuple[Step, ...]
+    results: Variables
+
+    def walk(self) -> Iterator[Step]:
+        for step in self.steps:
+            yield step
+            for block in step.blocks:
+                yield from block.walk()
+
+
+class Argument(NamedTuple):
+    """An input or an output."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """No launch takes an empty array, so one element stands in for it."""
+        return self.shape if self.size else (1,)
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    name: str
+    policy: TeamPolicy  # With no AUTO.
+    inputs: tuple[Argument, ...]
+    outputs: tuple[Argument, ...]
+    body: Block  # Of the league rank, the team rank and the vector rank.
+
+    def __post_init__(self) -> None:
+        self.__dict__["_hash"] = hash(
+            (self.name, self.policy, self.inputs, self.outputs, self.body)
+        )
+
+    def __hash__(self) -> int:
+        return self.__dict__["_hash"]

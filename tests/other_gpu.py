@@ -11,6 +11,14 @@ from pallas_kernels import team
 from tests.offline import compile_for_gpu
 
 
+def own_kernel(x):
+    def body(member, x):
+        half = jnp.tanh(member.load(x, member.team_rank).astype("bfloat16"))
+        return member.team_scan(member.vector_reduce(half, jgo.team.Max)) * jnp.arange(9)
+
+    return jgo.team.parallel_reduce(body, jgo.team.TeamPolicy(2, 25, 2), x)
+
+
 def everything(x, small, large):
     x = jgo.convolve(jgo.mask_padding(x, 77), small, "same")
     x = jgo.zero_pad(jgo.ndimage.gaussian_filter(x, 1), jgo.BlockedLayout("A300a", (89_999,)))
@@ -19,7 +27,7 @@ def everything(x, small, large):
     y, transpose = jax.vjp(jgo.conv, images, weights.astype("bfloat16"))
     dense = jnp.tile(weights, (4, 1, 3, 4)).astype("bfloat16")  # Hopper's kernel would not compile.
     wide = [jgo.conv(y, dense, implementation=how) for how in ("auto", "pallas")]
-    return jgo.eigh(x.reshape(-1, 20, 20)), transpose(y), wide
+    return jgo.eigh(x.reshape(-1, 20, 20)), transpose(y), wide, own_kernel(small)
 
 
 if __name__ == "__main__":

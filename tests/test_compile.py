@@ -6,6 +6,7 @@ import importlib.util
 import itertools
 import math
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,12 +14,13 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxgpuops as jgo
 from pallas_kernels import team
 from tests.dense_cases import REAL_LAYERS, ROLES, as_function, random_pass, random_plan
 from tests.offline import compile_for_gpu, gpus
+from tests.operations import TAPS
 from tests.test_conv_values import all_passes, depthwise
 
 pytestmark = pytest.mark.skipif(
@@ -129,20 +131,29 @@ def test_each_pass_of_a_dense_layer_needs_less_memory_than_its_arrays(layer, dty
         assert used < arrays * (1 if layer.outputs % 8 == 0 else 2)  # Odd channels are padded.
 
 
-def test_a_dense_layer_under_shard_map_gathers_nothing():
+@pytest.mark.parametrize("style", ["auto", "explicit", "shard_map"])
+def test_on_two_gpus_each_runs_the_kernels_on_its_shard(style):
     if len(gpus(2)) < 2:
         pytest.skip("needs two GPUs, or none")
-    mesh, specs = Mesh(gpus(2), "batch"), (PartitionSpec("batch"), PartitionSpec())
-    layer = functools.partial(jgo.conv, implementation="pallas")
-    f = jax.shard_map(layer, mesh=mesh, in_specs=specs, out_specs=specs[0])
+
+    def f(x, w):
+        y = jgo.mask_padding(jgo.conv(x, w, implementation="pallas"), 20, implementation="pallas")
+        y = jgo.convolve(y.astype("float32"), TAPS, "same", implementation="pallas")
+        return jgo.eigvalsh(y[..., :4, :4], implementation="pallas")
+
+    mesh = Mesh(gpus(2), "batch", (AxisType.Explicit if style == "explicit" else AxisType.Auto,))
+    specs = PartitionSpec("batch"), PartitionSpec()
+    if style == "shard_map":
+        f = jax.shard_map(f, mesh=mesh, in_specs=specs, out_specs=specs[0])
     operands = [
         jax.ShapeDtypeStruct(shape, "bfloat16", sharding=NamedSharding(mesh, spec))
-        for shape, spec in zip([(8, 28, 28, 64), (64, 3, 3, 64)], specs, strict=True)
+        for shape, spec in zip([(14, 28, 28, 64), (64, 3, 3, 64)], specs, strict=True)
     ]
-    lowered = jax.jit(lambda x, w: jax.vjp(f, x, w)[1](f(x, w))).lower(*operands)
-    assert "conv_dense" in lowered.as_text()
-    text = lowered.compile().as_text()
-    assert "all-reduce" in text and "all-gather" not in text
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        lowered = jax.jit(jax.grad(lambda x, w: f(x, w).sum(), (0, 1))).lower(*operands)
+        text = lowered.compile().as_text()
+    assert text.count('custom_call_target="mosaic_gpu') >= 8 and "[14,28" not in text
+    assert len(re.findall(r" all-reduce(-start)?\(", text)) == 1 and "all-gather" not in text
 
 
 def test_an_export_holds_no_kernel_that_only_hopper_can_run():
@@ -263,5 +274,5 @@ def test_other_supported_gpus(name):
     environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
     assert (
         subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1]).strip()
-        == b"13 kernels"
+        == b"15 kernels"
     )

@@ -27,7 +27,7 @@ JOINING_THREADS = 256
 
 
 def parallel_for(
-    body: Callable[..., None],
+    body: Callable[..., Any],
     policy: TeamPolicy,
     *inputs: Any,
     out_shape: Any,
@@ -66,8 +66,8 @@ def parallel_for(
         return outputs
 
     name, named = tracing.kernel_name(body), dict(zip(names, inputs, strict=False))
-    return structure.unflatten(
-        tracing.run(name, trace, tracing.as_policy(policy), named, implementation)
+    return jax.tree.unflatten(
+        structure, tracing.run(name, trace, tracing.as_policy(policy), named, implementation)
     )
 
 
@@ -112,7 +112,9 @@ def parallel_reduce(
 
     def join_rows(member: Member, *refs: Ref) -> Sequence[Ref]:
         def row(i: jax.Array) -> Any:
-            return structure.unflatten(member.load(ref, _row_places(ref, i)) for ref in refs)
+            return jax.tree.unflatten(
+                structure, [member.load(ref, _row_places(ref, i)) for ref in refs]
+            )
 
         rows = Reducer(reducer._identity_for(reduction.types), reduction.join)
         total, _ = accumulate(member.team_rank, jnp.int32(teams), member.team_size, row, rows)
@@ -127,7 +129,7 @@ def parallel_reduce(
         second = TeamPolicy(1, min(teams, JOINING_THREADS))
         named = {f"partial result {i}": x for i, x in enumerate(results)}
         results = tracing.run(f"{name}_join", join_rows, second, named, implementation)
-    return reduction.finish(structure.unflatten(x[0] for x in results))
+    return reduction.finish(jax.tree.unflatten(structure, [x[0] for x in results]))
 
 
 def _row_places(ref: Ref, row: jax.Array) -> jax.Array:

@@ -128,7 +128,7 @@ def _as_scalar(name: str, value: Any) -> jax.Array:
 
 def _copy(kind: str, x: Any, source: jax.Array) -> Any:
     leaves, structure = jax.tree.flatten(as_values("x", x))
-    return structure.unflatten(call(kind, [source.astype(np.int32), *leaves], leaves))
+    return jax.tree.unflatten(structure, call(kind, [source.astype(np.int32), *leaves], leaves))
 
 
 def collective(kind: str, x: Any, reduction: Reduction) -> Any:
@@ -136,9 +136,11 @@ def collective(kind: str, x: Any, reduction: Reduction) -> Any:
     leaves, structure = jax.tree.flatten(x)
 
     def join(a: Any, b: Any) -> Any:
-        return jax.tree.leaves(reduction.join(structure.unflatten(a), structure.unflatten(b)))
+        return jax.tree.leaves(
+            reduction.join(jax.tree.unflatten(structure, a), jax.tree.unflatten(structure, b))
+        )
 
-    return structure.unflatten(call(kind, leaves, leaves, join=join))
+    return jax.tree.unflatten(structure, call(kind, leaves, leaves, join=join))
 
 
 def _reduce(kind: str, x: Any, reducer: Reducer) -> Any:

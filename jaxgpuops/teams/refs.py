@@ -76,7 +76,7 @@ def _places(ref: Any, index: Any, mask: Any, **others: jax.Array) -> list[jax.Ar
         )
     arrays = {"index": index, "mask": as_flags("mask", True if mask is None else mask), **others}
     try:
-        return jnp.broadcast_arrays(*arrays.values())
+        return list(jnp.broadcast_arrays(*arrays.values()))
     except (TypeError, ValueError):
         shapes = ", ".join(f"{name} has shape {x.shape}" for name, x in arrays.items())
         raise ValueError(f"In an access to {ref.name}, {shapes}; make them broadcast.") from None

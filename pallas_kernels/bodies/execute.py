@@ -111,10 +111,15 @@ class _Lane:
         )
 
     def switch(self, step: Step, index: Value) -> list[Value]:
+        def take_branch(block: Block, _: Any) -> list[Value]:
+            return self.run(block, [])
+
         results = self._zeros(step.outputs)
         for i, block in enumerate(step.blocks):
             if block.steps or block.results:
-                results = self.member.when(index == i, lambda _, b=block: self.run(b, []), results)
+                results = self.member.when(
+                    index == i, functools.partial(take_branch, block), results
+                )
         return results
 
     def _access(self, step: Step, index: Value, mask: Value) -> dict[str, Any]:

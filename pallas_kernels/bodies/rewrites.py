@@ -151,7 +151,9 @@ REWRITES: dict[str, Rewrite] = {
     "reduce_prod": functools.partial(_fold, jnp.multiply, lambda _: 1),
     "reduce_min": functools.partial(_fold, jnp.minimum, lambda dtype: extreme(dtype, True)),
     "reduce_max": functools.partial(_fold, jnp.maximum, lambda dtype: extreme(dtype, False)),
-    "reduce_and": functools.partial(_fold, jnp.bitwise_and, lambda dtype: ~np.zeros((), dtype)),
+    "reduce_and": functools.partial(
+        _fold, jnp.bitwise_and, lambda dtype: np.invert(np.zeros((), dtype))
+    ),
     "reduce_or": functools.partial(_fold, jnp.bitwise_or, lambda _: 0),
     "reduce_xor": functools.partial(_fold, jnp.bitwise_xor, lambda _: 0),
     "argmin": functools.partial(_where_is, jnp.min),

@@ -45,7 +45,7 @@ class Translator:
 
         def constant(value: Any) -> Parts:
             if not (name := load(value)):
-                return self._constant(value, jax.typeof(value).dtype)
+                return self._constant(value, value.dtype)
             indices = np.arange(value.size, dtype=np.int32)
             parts = self._new(value)
             self._add("load", self._constant(indices, indices.dtype), parts, name)
@@ -79,9 +79,11 @@ class Translator:
         count, dtype = 1 + team.is_complex(aval.dtype), team.part_type(aval.dtype)
         return tuple(Variable(next(self._numbers), aval.size, dtype) for _ in range(count))
 
-    def _add(self, kind: str, inputs: Variables, outputs: Variables, *more: Any) -> None:
+    def _add(
+        self, kind: str, inputs: Variables, outputs: Variables, detail: Any, *blocks: Block
+    ) -> None:
         source = self._source and self._source.source_info
-        self._steps.append(Step(kind, inputs, outputs, *more, source=source))
+        self._steps.append(Step(kind, inputs, outputs, detail, blocks, source))
 
     def _block(self, avals: Sequence[Any], function: Callable[..., Sequence[Parts]]) -> Block:
         outer, self._steps = self._steps, []
@@ -134,15 +136,15 @@ class Translator:
         self._source = outer
 
     def _call(self, closed: Any, arguments: Sequence[Parts]) -> list[Parts]:
-        values = getattr(closed, "consts", ())
-        constants = [self._constant(x, jax.typeof(x).dtype) for x in values]
-        return self._run(getattr(closed, "jaxpr", closed), constants, arguments)
+        jaxpr = getattr(closed, "jaxpr", closed)  # Before JAX 0.11, some are closed and some not.
+        pairs = zip(getattr(closed, "consts", ()), jaxpr.constvars, strict=True)
+        return self._run(jaxpr, [self._constant(x, v.aval.dtype) for x, v in pairs], arguments)
 
     def _equation(self, equation: Any, inputs: list[Parts]) -> Sequence[Parts]:
         name, params = equation.primitive.name, equation.params
         avals, results = ([v.aval for v in vs] for vs in (equation.invars, equation.outvars))
-        for aval in results:
-            self._check_type(aval.dtype)
+        for result in results:
+            self._check_type(result.dtype)
         if not equation.effects and not any(aval.size for aval in results):
             return list(map(self._new, results))
         if equation.primitive is member_call:
@@ -232,13 +234,13 @@ class Translator:
             self._block(avals, lambda *state: self._call(jaxprs["body_jaxpr"], [*used, *state])),
         )
         outputs = list(map(self._new, avals))
-        self._add("loop", _flat(inputs[first:]), _flat(outputs), None, blocks)
+        self._add("loop", _flat(inputs[first:]), _flat(outputs), None, *blocks)
         return outputs
 
     def _cond(self, inputs: list[Parts], avals: Any, branches: Sequence[Any]) -> list[Parts]:
         blocks = tuple(self._block([], lambda b=b: self._call(b, inputs[1:])) for b in branches)
         outputs = list(map(self._new, avals))
-        self._add("switch", inputs[0], _flat(outputs), None, blocks)
+        self._add("switch", inputs[0], _flat(outputs), None, *blocks)
         return outputs
 
     def _member_call(
@@ -252,5 +254,5 @@ class Translator:
                 self._block(results * 2, lambda *ab: self._run(join.jaxpr, constants, ab))
             )
         outputs = list(map(self._new, results))
-        self._add(kind, _flat(inputs), _flat(outputs), detail, tuple(blocks))
+        self._add(kind, _flat(inputs), _flat(outputs), detail, *blocks)
         return outputs

@@ -135,7 +135,7 @@ class ForwardTiling(Tiling):
         """Each spare stage goes to the ring that looks fewer taps ahead."""
         data_bytes = _stage_bytes(math.prod(self.box) + RUN - 1)  # The last run may overhang.
         results = _bytes(self.warpgroups, self.columns * ROW_BYTES)
-        free = self.device.max_shared_bytes - results.size - KIB
+        free = self.device.max_shared_bytes - math.prod(results.shape) - KIB
         taps_for_each_load = len(self.schedule.taps) / len(self.schedule.loads)
         data, weights = 2, self.steps if self.keeps_weights else 2
         while True:

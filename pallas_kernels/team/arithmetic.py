@@ -129,7 +129,7 @@ def _convert(x: ir.Value, source: np.dtype, target: np.dtype) -> ir.Value:
         return arith.truncf(to, _convert(x, source, single))
     if _is_float(target):
         return (arith.sitofp if source.kind == "i" else arith.uitofp)(to, x)
-    if to.width > x.type.width:
+    if ir.IntegerType(to).width > x.type.width:
         return (arith.extsi if source.kind == "i" else arith.extui)(to, x)
     return x if to == x.type else arith.trunci(to, x)
 

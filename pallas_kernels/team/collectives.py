@@ -6,6 +6,7 @@ scratch with a buffer for each type, which `exchange_for` sizes.
 """
 
 import collections
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -73,10 +74,11 @@ class _Exchange:
             )
 
     def read(self, slot: Value) -> Value:
-        return self._structure.unflatten(
+        leaves = [
             self._member.load(self._member.scratch[name], start + slot, offsets=offsets)
             for name, start, offsets in self._places
-        )
+        ]
+        return jax.tree.unflatten(self._structure, leaves)
 
     def broadcast(self, x: Value, lane: Value) -> Value:
         self.write(0, x, self._member.lane == lane)
@@ -105,10 +107,11 @@ def join_in_warp(
     """
     for level in range(step.bit_length() - 1, lanes.bit_length() - 1):
         distance = 1 << level
-        theirs = jax.tree.map(lambda leaf, d=distance: member.shuffle_xor(leaf, d, group), x)
+        swap = functools.partial(member.shuffle_xor, distance=distance, lanes=group)
+        theirs = jax.tree.map(swap, x)
         if member.lanes % (2 * distance):  # The team ends inside a run.
             present = (member.lane ^ distance) < member.lanes
-            x = member.when(present, lambda x, theirs=theirs: join(x, theirs), x)
+            x = member.when(present, lambda pair: (join(*pair), pair[1]), (x, theirs))[0]
         else:
             x = join(x, theirs)
     return x

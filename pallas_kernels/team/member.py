@@ -55,13 +55,12 @@ class Member(abc.ABC):
     def __post_init__(self) -> None:
         policy = self.policy
         self.league_size, self.team_size = policy.league_size, policy.team_size
-        self.vector_length, self.lanes = (
-            policy.vector_length,
-            policy.team_size * policy.vector_length,
-        )
-        self.team_rank, self.vector_rank = (
-            divide(self.lane, self.vector_length) if self.vector_length > 1 else (self.lane, 0)
-        )
+        self.vector_length = policy.vector_length
+        self.lanes = policy.team_size * policy.vector_length
+        self.team_rank: Value = self.lane
+        self.vector_rank: Value = 0
+        if self.vector_length > 1:
+            self.team_rank, self.vector_rank = divide(self.lane, self.vector_length)
         self.scratch = {
             name: self._own_part(buffer) if policy.scratch[name].per == "thread" else buffer
             for name, buffer in self.allocated.items()

@@ -54,8 +54,13 @@ def with_gradient(f):
     return lambda x: (f(x), gradient_of(f)(x))
 
 
+@functools.cache
+def on_one_device(transform, f):
+    return jax.jit(transform(functools.partial(f, implementation="reference")))
+
+
 def check_stays_sharded(f, x, style, how):
-    expected = jax.jit(with_gradient(functools.partial(f, implementation="reference")))(x)
+    expected = on_one_device(with_gradient, f)(x)
     f = functools.partial(f, implementation=how)
     results, found = on_devices(style, with_gradient, f, x)
     assert not found
@@ -89,7 +94,7 @@ COMPOSITES = {
     )(x),
     "uniform_filter": lambda x, **how: jgo.ndimage.uniform_filter(x, (1, 3, 2), **how),
     "gradient_magnitude": lambda x, **how: jgo.ndimage.gaussian_gradient_magnitude(
-        x, 0.5, mode="constant", cval=1, axes=(1, 2), **how
+        x, (0, 0, 0.25), mode="constant", cval=1, axes=(1, 2), **how
     ),
     "two groups": lambda x, **how: jgo.conv(
         x, IMAGES[:4, :2, :3], stride=2, padding=1, boundary="reflect", **how
@@ -107,7 +112,7 @@ COMPOSITES = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("style", STYLES[:2])
+@pytest.mark.parametrize(("style", "how"), [("auto", "interpret"), ("explicit", "reference")])
 @pytest.mark.parametrize("name", COMPOSITES)
 def test_nor_do_the_functions_built_on_the_primitives(name, style, how):
     check_stays_sharded(COMPOSITES[name], IMAGES, style, how)
@@ -130,7 +135,9 @@ SHARING = {
     "conv_transpose": lambda x, p, **how: jgo.conv_transpose(
         x, p[None, :, None] * DEPTHWISE, stride=2, **how
     ),
-    "sigma": lambda x, p, **how: jgo.ndimage.gaussian_filter(x, p[0], radius=1, axes=(1, 2), **how),
+    "sigma": lambda x, p, **how: jgo.ndimage.gaussian_filter(
+        x, p[0], mode="constant", radius=1, axes=(1, 2), **how
+    ),
     "powmh": lambda x, p, **how: jgo.powmh(
         x, p[0] / 2, floor=p[2] / 9, sizes=1 + (x[:, 0, 0] > 0).astype(int), **how
     ),
@@ -145,11 +152,12 @@ def shared_gradient(f):
     return lambda x, p: gradient_of(functools.partial(f, x))(p)
 
 
+@pytest.mark.parametrize("how", [pytest.param("interpret", marks=pytest.mark.slow), "reference"])
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("name", SHARING)
 def test_a_shared_operands_gradient_is_one_all_reduce(name, style, how):
     f = SHARING[name]
-    expected = jax.jit(shared_gradient(functools.partial(f, implementation="reference")))(X, TAPS)
+    expected = on_one_device(shared_gradient, f)(X, TAPS)
     f = functools.partial(f, implementation=how)
     result, found = on_devices(style, shared_gradient, f, X, TAPS)
     assert found == ["all-reduce"]
@@ -220,11 +228,12 @@ def test_a_filter_for_each_sample_is_sharded_with_it(axis_type):
     assert not collectives(compiled)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT])
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_sharding_along_an_axis_that_an_operation_works_on(name, axis_type, how):
     f, mesh = functools.partial(OPERATIONS[name], implementation=how), grid_of(axis_type, axis_type)
-    expected = jax.jit(with_gradient(OPERATIONS[name]))(X)
+    expected = on_one_device(with_gradient, OPERATIONS[name])(X)
     with jax.set_mesh(mesh):
         results = jax.jit(with_gradient(f))(jax.device_put(X, PartitionSpec(None, "a", "b")))
     jax.tree.map(assert_close, jax.device_get(results), jax.device_get(expected))

@@ -80,13 +80,13 @@ def after_a_loop_of_uneven_length(m, x, out):
     [
         (
             only_in("team_rank", lambda m, x: m.barrier()),
-            "member.barrier at .*errors.py.*team_rank",
+            "the barrier at .*errors.py.*team_rank",
         ),
         (
             only_in("vector_rank", lambda m, x: discard(m.shuffle(1, 0))),
-            "member.shuffle.*vector_rank",
+            "the shuffle.*vector_rank",
         ),
-        (lambda m, x, out: m.team_range(9, lambda i: discard(m.team_scan(i))), "member.team_scan"),
+        (lambda m, x, out: m.team_range(9, lambda i: discard(m.team_scan(i))), "the team_scan"),
         (
             lambda m, x, out: m.vector_range(9, lambda i: discard(m.vector_any(i > 0))),
             "lane of a thread",
@@ -98,16 +98,22 @@ def after_a_loop_of_uneven_length(m, x, out):
             "could hang",
         ),
         (until_a_value_that_spreads, "could hang"),
+        (
+            lambda m, x, out: discard(
+                m.team_reduce(1, team.Reducer(0, lambda a, b: a + m.team_rank))
+            ),
+            "join of the team_reduce.*differs between lanes",
+        ),
         (after_a_loop_of_uneven_length, "could hang"),
         (
             lambda m, x, out: discard(m.team_broadcast(1, m.team_rank)),
-            "rank of member.team_broadcast",
+            "rank of the team_broadcast",
         ),
         (
             lambda m, x, out: discard(
                 m.team_reduce(1, team.Reducer(0, lambda a, b: m.team_scan(a)))
             ),
-            "join of member.team_reduce",
+            "join of the team_reduce",
         ),
     ],
 )
@@ -141,8 +147,28 @@ def pair(a, b):
         ("body", TypeError, "body must be a function"),
         (lambda m, x, out: m.load(x, 0), TypeError, "returns a value.*parallel_reduce"),
         (lambda m, x, out: m.team_range(3, lambda i: i), TypeError, "pass a reducer"),
-        (lambda m, x, out: m.team_range(3, discard, team.Sum), TypeError, "returns is None"),
+        (lambda m, x, out: m.team_range(3, discard, team.Sum), TypeError, "result is None"),
         (lambda m, x, out: m.team_range(2.5, discard), TypeError, "count has dtype float32"),
+        (
+            lambda m, x, out: m.team_range(3, lambda i: m.team_vector_range(3, discard)),
+            ValueError,
+            "team level too",
+        ),
+        (
+            lambda m, x, out: m.store(m.scratch["own"], 0, 2**31),
+            ValueError,
+            "value=2147483648.*int32",
+        ),
+        (
+            lambda m, x, out: m.team_reduce(np.uint8(1), team.Reducer(-1, jnp.maximum)),
+            ValueError,
+            "identity=-1.*uint8",
+        ),
+        (
+            lambda m, x, out: m.team_reduce(four(m, x), team.Reducer(X, jnp.add)),
+            ValueError,
+            "shapes that broadcast",
+        ),
         (lambda m, x, out: x[0], TypeError, r"member.load\(x, flat_index\)"),
         (lambda m, x, out: m.load(X, 0), TypeError, "ref has type ndarray"),
         (lambda m, x, out: m.load(x, (0, 1)), TypeError, "flat index"),
@@ -208,8 +234,36 @@ def test_mistakes_in_a_call(change, error, message):
         team.parallel_for(lambda member, out: None, **arguments)
 
 
+def test_a_dict_of_outputs_in_another_order_than_the_bodys():
+    with pytest.raises(ValueError, match=r"order \['counts', 'values'\].*pass a tuple"):
+        team.parallel_for(
+            lambda m, values, counts: None, POLICY, out_shape={"values": X, "counts": X}
+        )
+
+
+def test_the_interpreter_stops_a_search_that_runs_off_its_array():
+    def body(m, x, out):
+        m.store(out, 99, lax.while_loop(lambda i: m.load(x, i) < 9, lambda i: i + 1, 0))
+
+    with pytest.raises(Exception, match=r"x\[8\] is out of bounds"):
+        team.parallel_for(
+            body, POLICY, X, out_shape=X, implementation="interpret"
+        ).block_until_ready()
+
+
+@pytest.mark.parametrize(("size", "dtype"), [(2**31 - 1, np.int32), (2**31, np.int64)])
+def test_ranks_and_ranges_are_as_wide_as_the_arrays_need(size, dtype, x64):
+    seen = set()
+
+    def body(m, x, out):
+        m.team_range(5, lambda i: seen.update(v.dtype for v in (i, m.league_rank, m.vector_rank)))
+
+    trace(body, like((size,), np.int8))
+    assert seen == {np.dtype(dtype)}
+
+
 def test_an_index_too_narrow_for_its_array():
-    with pytest.raises(ValueError, match=r"int32.*2147483648 elements of x.*int64"):
+    with pytest.raises(ValueError, match=r"int32.*2147483648 elements of x.*jax_enable_x64"):
         trace(storing(lambda m, x: m.load(x, m.league_rank)), like((2**31,), np.float32))
 
 

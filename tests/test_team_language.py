@@ -156,7 +156,16 @@ def test_conversions(source, kernel_implementation):
 def test_complex_numbers_against_numpy(dtype, kernel_implementation):
     def f(a, b, numbers=jnp):
         parts = a.real, a.imag, abs(a), a == b, a != b, numbers.where(a.real > 0, a, b)
-        products = a * b, a / b, a * 2j, a.conj() * b.real, a**2, a @ b
+        products = (
+            a * b,
+            a / b,
+            a * 2j,
+            a.conj() * b.real,
+            a**2,
+            a @ b,
+            a / (b + np.inf),
+            numbers.sign(a),
+        )
         return *parts, *products, a + b, a - b, -a, numbers.exp(a), a.sum(), a[::-1]
 
     a, b = random(np.random.default_rng(0), (2, LANES, 3), dtype)
@@ -194,8 +203,12 @@ def subscripting(m, i):
     writes = row.at[i].set(7), m.at[i].add(row), m.at[1, i].max(1), row.at[places].add(1)
     others = m.at[:, i].multiply(2), row.at[i].min(0, mode="clip"), row.at[2].set(i), jnp.diag(m)
     windows = lax.dynamic_slice(m, (i, i), (2, 2)), lax.dynamic_update_slice(m, -m[:2, :2], (i, i))
+    found = (
+        jnp.searchsorted(np.float32([-2, 0, 0.5, 2]), row),
+        jnp.searchsorted(np.arange(3), i, "right"),
+    )
     along = jnp.take_along_axis(m, places[:, None] % 4, 1)
-    return reads, writes, others, windows, along, jax.nn.one_hot(i, 4)
+    return reads, writes, others, windows, along, found, jax.nn.one_hot(i, 4)
 
 
 def branching(m, i):

@@ -54,6 +54,7 @@ def test_a_thread_counts_once_by_its_first_lane(kernel_implementation):
         (team.Min, "float32", np.inf),
         (team.Max, "int8", -128),
         (team.Min, "bool", True),
+        (team.Reducer(2**32 - 1, jnp.bitwise_and), "uint32", 2**32 - 1),
         (team.Reducer(1, jnp.multiply, lambda product: product + 6), "int32", 7),
     ],
 )

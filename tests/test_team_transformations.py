@@ -89,7 +89,7 @@ def test_no_inputs_several_outputs_and_empty_arrays(any_implementation):
         member.store(ranks, member.league_rank, member.league_rank)
         member.store(nothing, member.league_rank, 1, mask=False)
 
-    shapes = {"a": like((3,), np.int8), "b": like((2, 0), np.float32)}
+    shapes = {"a": like((np.int64(3),), np.int8), "b": like((2, 0), np.float32)}
     how = {"implementation": any_implementation}
     found = team.parallel_for(body, team.TeamPolicy(3, 1), out_shape=shapes, **how)
     assert_same(found["a"], np.int8([0, 1, 2]))
@@ -158,7 +158,7 @@ def test_the_benchmarks_kernels(x64):
 @much_memory
 def test_more_than_2_to_the_31_elements(x64):
     def body(member, x, out):
-        i = member.league_rank.astype(np.int64) * 1024 + member.team_rank.astype(np.int64)
+        i = thread_index(member)
         member.store(out, i, member.load(x, x.size - 1 - i) + 1)
 
     x = jnp.zeros(2**31 + 1024, np.int8).at[3].set(5)

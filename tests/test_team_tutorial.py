@@ -42,7 +42,7 @@ def test_there_are_three_kernels_of_under_25_lines():
 
 
 @pytest.mark.parametrize("shape", [(3, 1), (5, 1001)])
-def test_softmax(shape, kernel_implementation):
+def test_softmax(shape, kernel_implementation, x64):
     x = 30 * random(np.random.default_rng(0), shape, np.float32)
     found = call("softmax", x, implementation=kernel_implementation)
     np.testing.assert_allclose(found, scipy.special.softmax(x.astype(np.float64), 1), 2e-5, 1e-30)
@@ -58,8 +58,10 @@ def test_matvec(shape, kernel_implementation):
 
 
 @pytest.mark.parametrize("size", [1, 5000])
-def test_argmin_with_ties(size, kernel_implementation):
+def test_argmin_with_ties_and_nan(size, kernel_implementation):
     x = np.random.default_rng(0).integers(1, 300, size).astype(np.float32)
+    assert call("argmin", x, implementation=kernel_implementation) == x.argmin()
+    x[size // 2 :: 7] = np.nan
     assert call("argmin", x, implementation=kernel_implementation) == x.argmin()
 
 

@@ -57,18 +57,22 @@ def parallel_for(
             "jax.ShapeDtypeStruct(shape, dtype), or a tuple of them."
         )
     names = tracing.ref_names(body, len(inputs), len(likes))
-    outputs = [
-        tracing.as_ref(*pair, True) for pair in zip(names[len(inputs) :], likes, strict=True)
-    ]
+    own = names[len(inputs) :]
+    if isinstance(out_shape, dict) and set(own) == set(out_shape) and own != sorted(own):
+        raise ValueError(
+            f"out_shape is a dict, so its outputs come in the order {sorted(own)}, but body takes "
+            f"{own}; reorder its parameters, or pass a tuple."
+        )
+    outputs = [tracing.as_ref(*pair, True) for pair in zip(own, likes, strict=True)]
 
     def trace(member: Member, *refs: Ref) -> Sequence[Ref]:
         check_unused(body(member, *refs, *outputs), "use parallel_reduce")
         return outputs
 
     name, named = tracing.kernel_name(body), dict(zip(names, inputs, strict=False))
-    return jax.tree.unflatten(
-        structure, tracing.run(name, trace, tracing.as_policy(policy), named, implementation)
-    )
+    policy, largest = tracing.as_policy(policy), max(ref.size for ref in outputs)
+    results = tracing.run(name, trace, policy, named, implementation, largest)
+    return jax.tree.unflatten(structure, results)
 
 
 def parallel_reduce(
@@ -105,7 +109,7 @@ def parallel_reduce(
                 call("release_scratch")
             return result
 
-        stop = jnp.asarray(league_size, np.int32 if league_size < 2**31 else np.int64)
+        stop = jnp.asarray(league_size, member.league_rank.dtype)
         total, reduction = accumulate(member.league_rank, stop, teams, share, reducer)
         reductions.append(reduction)
         return _write_row(member, total, reduction)
@@ -122,7 +126,7 @@ def parallel_reduce(
 
     name, named = tracing.kernel_name(body), dict(zip(names, inputs, strict=True))
     first = dataclasses.replace(policy, league_size=teams)
-    results = tracing.run(name, join_turns, first, named, implementation)
+    results = tracing.run(name, join_turns, first, named, implementation, league_size)
     (reduction,) = reductions
     structure = jax.tree.structure(reduction.types)
     if teams > 1:
@@ -134,7 +138,7 @@ def parallel_reduce(
 
 def _row_places(ref: Ref, row: jax.Array) -> jax.Array:
     size = ref.size // ref.shape[0]
-    return (row * size + np.arange(size, dtype=np.int32)).reshape(ref.shape[1:])
+    return (row * size + np.arange(size, dtype=row.dtype)).reshape(ref.shape[1:])
 
 
 def _write_row(member: Member, total: Any, reduction: Reduction) -> list[Ref]:

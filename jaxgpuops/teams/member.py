@@ -34,6 +34,7 @@ class Member:
     vector_rank: jax.Array
     vector_length: int
     scratch: Mapping[str, Ref]
+    _open_ranges: list[str] = dataclasses.field(default_factory=list, repr=False)
 
     def load(self, ref: Ref, index: Any, mask: Any = None) -> jax.Array:
         """The element at a flat index, or one for each of an array of them; zero where masked."""
@@ -99,13 +100,13 @@ class Member:
 
         With a `reducer`, it joins what the calls return, as a team collective.
         """
-        return _range(self.team_rank, self.team_size, count, body, reducer, "team_reduce")
+        return self._range(self.team_rank, self.team_size, count, body, reducer, "team")
 
     def vector_range(
         self, count: Any, body: Callable[..., Any], reducer: Reducer | None = None
     ) -> Any:
         """The same among this thread's lanes."""
-        return _range(self.vector_rank, self.vector_length, count, body, reducer, "vector_reduce")
+        return self._range(self.vector_rank, self.vector_length, count, body, reducer, "vector")
 
     def team_vector_range(
         self, count: Any, body: Callable[..., Any], reducer: Reducer | None = None
@@ -113,7 +114,37 @@ class Member:
         """The same among all the lanes of the team."""
         lane = self.team_rank * self.vector_length + self.vector_rank
         lanes = self.team_size * self.vector_length
-        return _range(lane, lanes, count, body, reducer, "vector_reduce", "team_reduce")
+        return self._range(lane, lanes, count, body, reducer, "vector", "team")
+
+    def _range(
+        self, rank: jax.Array, size: int, count: Any, body: Any, reducer: Any, *levels: str
+    ) -> Any:
+        if not callable(body):
+            raise TypeError(f"body must be a function of the index, not {type(body).__name__}.")
+        if taken := set(levels) & set(self._open_ranges):
+            raise ValueError(
+                f"A range is inside another that is shared at the {taken.pop()} level too, so most "
+                "of its turns would never run; use lax.fori_loop, or a range at the other level."
+            )
+        if isinstance(count, int | np.integer) and abs(count) < 2**31:
+            count = np.int32(count)  # So that the index has the ranks' type.
+        count = _as_scalar("count", count)
+
+        def turn(i: jax.Array) -> Any:
+            self._open_ranges.extend(levels)
+            try:
+                return body(i)
+            finally:
+                del self._open_ranges[-len(levels) :]
+
+        if reducer is None:
+            return _loop(
+                rank, count, size, lambda i, _: check_unused(turn(i), "pass a reducer"), None
+            )
+        total, reduction = accumulate(rank, count, size, turn, reducer)
+        for level in levels:
+            total = collective(f"{level}_reduce", total, reduction)
+        return reduction.finish(total)
 
 
 _ANY = Reducer(False, jnp.logical_or)
@@ -166,7 +197,7 @@ def accumulate(
     """One lane's join of share(i), for i in range(start, stop, step)."""
 
     def checked(i: jax.Array) -> Any:
-        return as_values("What the body returns", share(i))
+        return as_values("The body's result", share(i))
 
     index = jax.ShapeDtypeStruct((), np.promote_types(start.dtype, stop.dtype))
     reduction = Reduction(reducer, jax.eval_shape(checked, index))
@@ -175,20 +206,6 @@ def accumulate(
         return reduction.join(total, reduction.accept(checked(i)))
 
     return _loop(start, stop, step, add, reduction.identity), reduction
-
-
-def _range(
-    rank: jax.Array, size: int, count: Any, body: Any, reducer: Reducer | None, *joins: str
-) -> Any:
-    if not callable(body):
-        raise TypeError(f"body must be a function of the index, not {type(body).__name__}.")
-    count = _as_scalar("count", count)
-    if reducer is None:
-        return _loop(rank, count, size, lambda i, _: check_unused(body(i), "pass a reducer"), None)
-    total, reduction = accumulate(rank, count, size, body, reducer)
-    for kind in joins:
-        total = collective(kind, total, reduction)
-    return reduction.finish(total)
 
 
 def check_unused(result: Any, mend: str) -> None:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgpuops._core.arguments import as_array
+from jaxgpuops._core.arguments import as_array, as_fill
 from pallas_kernels.bodies.rewrites import extreme
 
 
@@ -38,24 +38,29 @@ class Reducer:
         """With the shapes and types that `shares` are joined in."""
 
         def like(identity: Any, share: Any) -> jax.Array:
-            identity = as_array("identity", identity)
+            number = isinstance(identity, int) and not isinstance(identity, bool)
+            array = as_array("identity", 0 if number else identity)
             with jax.numpy_dtype_promotion("standard"):
-                dtype = jnp.result_type(identity, share)
+                dtype = jnp.result_type(array, share)
+            array = jnp.asarray(as_fill(identity, dtype, "identity")) if number else array
+            if any(
+                1 not in (i, j) and i != j
+                for i, j in zip(array.shape[::-1], share.shape[::-1], strict=False)
+            ):
+                raise mismatch
             return jnp.broadcast_to(
-                identity.astype(dtype), jnp.broadcast_shapes(identity.shape, share.shape)
+                array.astype(dtype), jnp.broadcast_shapes(array.shape, share.shape)
             )
 
+        mismatch = ValueError(
+            f"identity is {describe(self.identity)}, but the values to join are "
+            f"{describe(shares)}; give them one structure, and shapes that broadcast."
+        )
         try:
-            return jax.tree.map(
-                lambda identity, part: jax.tree.map(lambda x: like(identity, x), part),
-                self.identity,
-                shares,
-            )
+            identities = jax.tree.broadcast(self.identity, shares)
         except ValueError:
-            raise ValueError(
-                f"identity is {describe(self.identity)}, but the values to join are "
-                f"{describe(shares)}; give them one structure, and shapes that broadcast."
-            ) from None
+            raise mismatch from None
+        return jax.tree.map(like, identities, shares)
 
     def _finish(self, total: Any, shares: Any) -> Any:
         return self.final(total) if self.final else total

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
 
-from jaxgpuops._core.arguments import as_array, checked_kind
+from jaxgpuops._core.arguments import as_array, as_fill, checked_kind
 from pallas_kernels.bodies.calls import call
 
 source_info_util.register_exclusion(__file__)  # So that an error names the user's line.
@@ -72,7 +72,7 @@ def _places(ref: Any, index: Any, mask: Any, **others: jax.Array) -> list[jax.Ar
     if ref.size > np.iinfo(index.dtype).max:
         raise ValueError(
             f"index has dtype int32, which can't reach all {ref.size} elements of {ref.name}; turn "
-            'on jax_enable_x64, and compute it from member.league_rank.astype("int64").'
+            "on jax_enable_x64, which makes the ranks int64, and compute it from those."
         )
     arrays = {"index": index, "mask": as_flags("mask", True if mask is None else mask), **others}
     try:
@@ -89,6 +89,8 @@ def load(ref: Ref, index: Any, mask: Any) -> jax.Array:
 
 def store(ref: Ref, index: Any, value: Any, mask: Any) -> None:
     shape = _places(ref, index, mask)[0].shape
+    if isinstance(value, int):  # It must fit the ref's type, and need not fit int32.
+        value = as_fill(value, ref.dtype, "value")
     index, mask, value = _places(ref, index, mask, value=as_array("value", value))
     if not ref.writable:
         raise TypeError(f"{ref.name} is an input, and read-only; store to an output or to scratch.")

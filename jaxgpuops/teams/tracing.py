@@ -43,13 +43,15 @@ def ref_names(body: Any, inputs: int, outputs: int) -> list[str]:
 
 
 def as_ref(name: str, like: Any, writable: bool) -> Ref:
-    if not all(isinstance(size, int) for size in like.shape):
+    if any(map(jax.export.is_symbolic_dim, like.shape)):
         raise ValueError(
             f"{name} has the symbolic shape {like.shape}, and a team kernel needs fixed sizes; "
             "map it over the symbolic axis with vmap."
         )
     checked_kind(name, np.dtype(like.dtype))
-    return Ref(name, tuple(like.shape), jax.dtypes.canonicalize_dtype(like.dtype), writable)
+    return Ref(
+        name, tuple(map(int, like.shape)), jax.dtypes.canonicalize_dtype(like.dtype), writable
+    )
 
 
 def as_policy(policy: Any) -> TeamPolicy:
@@ -81,8 +83,12 @@ def run(
     policy: TeamPolicy,
     inputs: dict[str, Any],
     implementation: Implementation,
+    largest: int = 0,
 ) -> list[jax.Array]:
-    """Launches trace(member, *input refs), which returns the refs of its outputs."""
+    """Launches trace(member, *input refs), which returns the refs of its outputs.
+
+    Ranks are wide enough to count the league, each input's elements, and `largest`.
+    """
     arrays = {key: as_array(key, x) for key, x in inputs.items()}
     input_refs, output_refs = [as_ref(key, x, False) for key, x in arrays.items()], list[Ref]()
     scratch = _Scratch(
@@ -102,9 +108,10 @@ def run(
         arrays[key := f"captured value {len(arrays)}"] = constant
         return key
 
-    rank_types = ["int32" if policy.league_size < 2**31 else "int64", "int32", "int32"]
+    largest = max(largest, policy.league_size, *(ref.size for ref in input_refs))
+    rank_type = jax.dtypes.canonicalize_dtype(np.int32 if largest < 2**31 else np.int64)
     with compat.check_varying_axes(False), jax.disable_jit(False):
-        closed = jax.make_jaxpr(one_lane)(*(jax.ShapeDtypeStruct((), t) for t in rank_types))
+        closed = jax.make_jaxpr(one_lane)(*[jax.ShapeDtypeStruct((), rank_type)] * 3)
         body = Translator().body(closed.jaxpr, closed.consts, pass_in)
     arrays = arrays or {"no input": jnp.zeros((), np.int32)}  # A primitive needs an operand.
     program = Program(

@@ -33,24 +33,34 @@ class _Spreads:
 
     def _results(self, step: Step, control: int) -> list[int]:
         inputs = self._of(step.inputs)
-        spread = max(inputs, default=BY_TEAM)
         if step.kind == "loop":
             return self._loop(step, inputs, control)
         if step.kind == "switch":
-            branches = [self._visit(block, [], max(control, spread)) for block in step.blocks]
-            return [max(spread, *each) for each in zip(*branches, strict=True)]
-        for join in step.blocks:  # Not every lane runs it, and what it reads may differ.
-            if any(inner.kind in TEAM_STEPS + VECTOR_STEPS for inner in join.walk()):
-                raise ValueError(f"The join of {_name(step)} has a collective; use only jnp in it.")
-            spread = max(spread, *self._visit(join, [BY_TEAM] * len(join.parameters), control))
+            branches = [self._visit(block, [], max(control, *inputs)) for block in step.blocks]
+            return [max(*inputs, *each) for each in zip(*branches, strict=True)]
+        for join in step.blocks:
+            self._check_join(step, join)
+        return [self._spread(step, inputs)] * len(step.outputs)
+
+    def _spread(self, step: Step, inputs: list[int]) -> int:
+        widest = max(inputs, default=BY_TEAM)
+        if step.kind == "team_scan":
+            return self._thread
+        if step.kind in TEAM_STEPS:
+            return BY_TEAM
+        if step.kind == "vector_reduce" or (step.kind == "shuffle" and inputs[0] < BY_LANE):
+            return min(widest, self._thread)
         scratch = self._policy.scratch.get(step.detail) if step.kind == "load" else None
-        if step.kind == "team_scan" or (scratch and scratch.per == "thread"):
-            spread = max(spread if scratch else BY_TEAM, self._thread)
-        elif step.kind in TEAM_STEPS:
-            spread = BY_TEAM
-        elif step.kind == "vector_reduce" or (step.kind == "shuffle" and inputs[0] < BY_LANE):
-            spread = min(spread, self._thread)
-        return [spread] * len(step.outputs)
+        return max(widest, self._thread) if scratch and scratch.per == "thread" else widest
+
+    def _check_join(self, step: Step, join: Block) -> None:
+        """Which lanes run a join is not the user's to know, so it must be the same in all."""
+        has_collective = any(inner.kind in TEAM_STEPS + VECTOR_STEPS for inner in join.walk())
+        if has_collective or any(self._visit(join, [BY_TEAM] * len(join.parameters), BY_TEAM)):
+            raise ValueError(
+                f"The join of {_name(step)} has a collective, or reads a value that differs "
+                "between lanes; use only its two arguments, and what the whole team shares."
+            )
 
     def _loop(self, step: Step, state: list[int], control: int) -> list[int]:
         (condition, body), going = step.blocks, BY_TEAM
@@ -82,7 +92,7 @@ class _Spreads:
 
 
 def _name(step: Step) -> str:
-    return f"member.{step.kind} at {source_info_util.summarize(step.source)}"
+    return f"the {step.kind} at {source_info_util.summarize(step.source)}"
 
 
 def check(program: Program) -> None:

@@ -113,6 +113,14 @@ def _sign(x: jax.Array) -> jax.Array:
     return jnp.where(x > 0, one, jnp.where(x < 0, -one, x))
 
 
+def _total_order(x: jax.Array) -> jax.Array:
+    """Integers in the order that sorting gives floats, NaN included."""
+    if not jnp.issubdtype(x.dtype, np.floating):
+        return x
+    bits = lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
+    return jnp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
+
+
 def _scan(*operands: Any, jaxpr: Any, length: int, reverse: bool, **params: Any) -> Sequence[Any]:
     fixed, carried = compat.scan_counts(params)
     constants, start = operands[:fixed], operands[fixed:]
@@ -145,6 +153,8 @@ REWRITES: dict[str, Rewrite] = {
     "is_finite": lambda x: abs(x) < np.inf,
     "sign": _sign,
     "rem": _remainder,
+    "lt_to": lambda a, b: _total_order(a) < _total_order(b),
+    "le_to": lambda a, b: _total_order(a) <= _total_order(b),
     "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
     "select_n": _select,
     "reduce_sum": functools.partial(_fold, jnp.add, lambda _: 0),
@@ -189,7 +199,9 @@ def _quotient(a: jax.Array, b: jax.Array) -> jax.Array:
     scale = jnp.maximum(abs(b.real), abs(b.imag))
     x, y = b.real / scale, b.imag / scale
     z, norm = a * lax.complex(x, -y), x * x + y * y
-    return lax.complex(z.real / norm / scale, z.imag / norm / scale)
+    quotient = lax.complex(z.real / norm / scale, z.imag / norm / scale)
+    limit = lax.complex(a.real / scale, a.imag / scale)
+    return jnp.where((scale == 0) | (scale == np.inf), limit, quotient)
 
 
 def _convert(x: jax.Array, *, new_dtype: np.dtype, **_: Any) -> jax.Array:
@@ -204,7 +216,7 @@ def _exp(z: jax.Array, **_: Any) -> jax.Array:
     return lax.complex(size * jnp.cos(z.imag), jnp.where(z.imag == 0, 0, size * jnp.sin(z.imag)))
 
 
-# In place of `arithmetic.FUNCTIONS`, where an operand or the result is complex.
+# In place of those and of `arithmetic.FUNCTIONS`, where an operand or the result is complex.
 COMPLEX_REWRITES: dict[str, Rewrite] = {
     "add": _by_parts(jnp.add),
     "sub": _by_parts(jnp.subtract),
@@ -213,6 +225,7 @@ COMPLEX_REWRITES: dict[str, Rewrite] = {
     "div": _quotient,
     "conj": lambda z, **_: lax.complex(z.real, -z.imag),
     "abs": lambda z: jnp.hypot(z.real, z.imag),
+    "sign": lambda z: jnp.where(z == 0, z, z / abs(z)),
     "exp": _exp,
     "eq": lambda a, b: (a.real == b.real) & (a.imag == b.imag),
     "ne": lambda a, b: (a.real != b.real) | (a.imag != b.imag),

@@ -49,9 +49,12 @@ def _integers(numbers: Iterable[int]) -> jax.Array:
 
 @dataclasses.dataclass(kw_only=True)
 class InterpretedMember(Member):
-    faults: Mapping[str, Any]  # For each buffer, a ref to its largest bad index.
-    sizes: dict[str, int]  # Of each buffer as the body sees it, noted for a fault's message.
+    fault: Any  # A ref to the first bad access: its number among `accesses`, and its index.
+    accesses: list[tuple[str, int]]  # The name and size of the buffer in each that was traced.
     active: Value = True  # Off in threads that a branch or a loop has left behind.
+
+    def _faulted(self) -> jax.Array:
+        return self.fault[...][1] != _NO_FAULT
 
     def _locate(
         self, buffer: Buffer, index: Value, mask: Value, offsets: Offsets, width: int
@@ -69,8 +72,9 @@ class InterpretedMember(Member):
             bad |= (index % width != place) | (
                 index - place != jnp.repeat(index[::width], width, 0)
             )
-        fault, self.sizes[buffer.name] = self.faults[buffer.name], buffer.size
-        fault[...] = jnp.maximum(fault[...], jnp.where(live & bad, index, _NO_FAULT).max())
+        found = jnp.stack([len(self.accesses), jnp.where(live & bad, index, _NO_FAULT).max()])
+        self.fault[...] = jnp.where(self._faulted(), self.fault[...], found)
+        self.accesses.append((buffer.name, buffer.size))
         if buffer.start is not None:
             index = buffer.start + index * buffer.stride
         return jnp.where(live & ~bad, index, buffer.ref.size)
@@ -204,7 +208,8 @@ class InterpretedMember(Member):
         self, condition: Callable[[State], Value], body: Callable[[State], State], state: State
     ) -> State:
         def with_condition(state: State) -> tuple[Value, State]:
-            return self._in_every_thread((self.active & condition(state), state))
+            # A fault ends every loop, since one that reads past an array may never stop.
+            return self._in_every_thread((self.active & condition(state) & ~self._faulted(), state))
 
         def step(carry: tuple[Value, State]) -> tuple[Value, State]:
             going, state = carry
@@ -222,9 +227,10 @@ class InterpretedMember(Member):
         )[1]
 
 
-def _raise_fault(sizes: Mapping[str, int], found: Mapping[str, Any], faults: Any) -> None:
-    name = next(name for name in found if found[name])
-    index, size = int(faults[name]), sizes[name]
+def _raise_fault(accesses: Sequence[tuple[str, int]], fault: Any) -> None:
+    # In words, because a callback's thread may have 64-bit types off.
+    number, index = np.asarray(fault).view(np.int64).ravel().tolist()
+    name, size = accesses[number]
     if 0 <= index < size:
         raise IndexError(f"Access to {name}[{index}] is misaligned for its width.")
     raise IndexError(
@@ -245,16 +251,11 @@ def run(
     fresh: dict[str, Any] = {**outputs, **allocations(policy, 0), **allocations(policy, 1)}
     arrays = {**inputs, **updated, **{key: _poison(s.size, s.dtype) for key, s in fresh.items()}}
     # The interpreter can't create a complex output, so everything is an input aliased to one.
-    operands = [*arrays.values(), *(jnp.full(1, _NO_FAULT) for _ in arrays)]
-
-    sizes: dict[str, int] = {}
-
-    def by_name(values: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-        halves = values[: len(arrays)], values[len(arrays) :]
-        return dict(zip(arrays, halves[0], strict=True)), dict(zip(arrays, halves[1], strict=True))
+    operands, accesses = [*arrays.values(), jnp.full(2, _NO_FAULT)], list[tuple[str, int]]()
 
     def kernel(*all_refs: Any) -> None:
-        refs, faults = by_name(all_refs[len(operands) :])
+        *own, fault = all_refs[len(operands) :]
+        refs = dict(zip(arrays, own, strict=True))
         buffers = {
             key: Buffer(key, ref.size, np.dtype(ref.dtype), ref) for key, ref in refs.items()
         }
@@ -267,27 +268,23 @@ def run(
                 league_rank=team,
                 lane=lax.iota(np.int32, policy.team_size * policy.vector_length),
                 allocated=scratch,
-                faults=faults,
-                sizes=sizes,
+                fault=fault,
+                accesses=accesses,
             )
             member.release_scratch()
             body(member, **buffers)
 
-    final, faults = by_name(
-        pl.pallas_call(
-            kernel,
-            out_shape=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands],
-            input_output_aliases={i: i for i in range(len(operands))},
-            interpret=True,
-            name=f"{name}_interpreted",
-        )(*operands)
-    )
-    faulted = (jnp.concatenate(list(faults.values())) != _NO_FAULT).any()
+    *values, fault = pl.pallas_call(
+        kernel,
+        out_shape=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands],
+        input_output_aliases={i: i for i in range(len(operands))},
+        interpret=True,
+        name=f"{name}_interpreted",
+    )(*operands)
+    final, faulted = dict(zip(arrays, values, strict=True)), fault[1] != _NO_FAULT
     if raises:
-        report = functools.partial(_raise_fault, sizes)
-        indices = {key: index[0] for key, index in faults.items()}
-        # Compared here, because a callback's thread may have 64-bit types off.
-        found = {key: index != _NO_FAULT for key, index in indices.items()}
-        lax.cond(faulted, lambda: jax.debug.callback(report, found, indices), lambda: None)
+        report = functools.partial(_raise_fault, accesses)
+        words = lax.bitcast_convert_type(fault, np.int32)
+        lax.cond(faulted, lambda: jax.debug.callback(report, words), lambda: None)
     results = [final[key] for key in (*updated, *outputs)]
     return [jnp.where(faulted, _poison(x.size, x.dtype), x) for x in results]

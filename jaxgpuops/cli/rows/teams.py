@@ -18,7 +18,7 @@ def _policy(x: jax.Array, each: int) -> team.TeamPolicy:
 
 def _places(member: team.Member, each: int) -> jax.Array:
     """Several for each thread, so that their loads overlap. A warp's are consecutive."""
-    steps = member.league_rank * each + jnp.arange(each, dtype=np.int32)
+    steps = member.league_rank * each + jnp.arange(each, dtype=member.league_rank.dtype)
     return steps * member.team_size + member.team_rank
 
 

@@ -150,8 +150,8 @@ def test_on_two_gpus_each_runs_the_kernels_on_its_shard(style):
         for shape, spec in zip([(14, 28, 28, 64), (64, 3, 3, 64)], specs, strict=True)
     ]
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        lowered = jax.jit(jax.grad(lambda x, w: f(x, w).sum(), (0, 1))).lower(*operands)
-        text = lowered.compile().as_text()
+        traced = jax.jit(jax.grad(lambda x, w: f(x, w).sum(), (0, 1))).trace(*operands)
+        text = traced.lower(lowering_platforms=("cuda",)).compile().as_text()
     assert text.count('custom_call_target="mosaic_gpu') >= 8 and "[14,28" not in text
     assert len(re.findall(r" all-reduce(-start)?\(", text)) == 1 and "all-gather" not in text
 

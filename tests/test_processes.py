@@ -69,3 +69,10 @@ def test_two_processes_on_loopback():
         for process in processes:
             assert process.communicate(timeout=PATIENCE_S)[0].count("checked") == 6
             assert process.returncode == 0
+
+
+def test_the_older_partitioner():
+    """In its own process, which a mistake in a callback would abort."""
+    tests = "tests/test_sharding.py::test_a_batch_that_does_not_divide_evenly"
+    environment = {**ON_CPU, "JAX_USE_SHARDY_PARTITIONER": "0"}
+    subprocess.run([sys.executable, "-m", "pytest", tests], env=environment, cwd=ROOT, check=True)

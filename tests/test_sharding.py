@@ -199,8 +199,60 @@ def test_a_mesh_of_two_axes(types, spec, manual):
     with jax.set_mesh(mesh):
         compiled = jax.jit(both_gradients(f)).lower(x, TAPS).compile()
         results = compiled(x, TAPS)
-    assert set(collectives(compiled)) == {"all-reduce"}
+    # Before 0.11, a partial shard_map itself gathers the explicit axes that it leaves.
+    if not (manual and EXPLICIT in types and jax.__version_info__ < (0, 11)):
+        assert set(collectives(compiled)) == {"all-reduce"}
     assert_gradients_of_smooth(results)
+
+
+@pytest.mark.parametrize("style", STYLES[:2])
+@pytest.mark.parametrize(
+    ("dtype", "values", "total"),
+    [("float16", [4e4, 4e4, -4e4, -4e4, 1, 1, 1, 1], 4), ("bfloat16", [256, 1, -256, *[0] * 5], 1)],
+)
+def test_the_shards_sums_are_rounded_only_once(dtype, values, total, style, how):
+    def gradients(x):
+        filters = functools.partial(jgo.correlate, mode="valid"), jgo.conv
+        one = jnp.ones((1, 1, 1), dtype)
+        return [
+            jax.grad(lambda w, f=f: f(x, w, implementation=how).sum())(w)
+            for f, w in zip(filters, (one[0], one), strict=True)
+        ]
+
+    results, _ = on_devices(style, lambda f: f, gradients, np.array(values, dtype).reshape(8, 1, 1))
+    assert [(x.item(), x.dtype) for x in results] == [(total, dtype)] * 2
+
+
+@pytest.mark.parametrize(
+    ("tag", "shape", "spec", "kept"),
+    [
+        ("AB2a3b", (8, 4), BATCH, BATCH),
+        ("bAc2a", (8, 3, 2), BATCH, PartitionSpec(None, "batch")),
+        ("aBc8b", (8, 12, 3), PartitionSpec(None, "batch"), WHOLE),
+    ],
+)
+def test_blocking_on_an_explicit_mesh(tag, shape, spec, kept):
+    layout, x = jgo.BlockedLayout(tag, shape), random(np.random.default_rng(0), shape, "float32")
+    expected = np.asarray(jgo.to_blocked(x, layout))
+    sharded = jax.device_put(x, NamedSharding(mesh_of(EXPLICIT), spec))
+    y = jgo.to_blocked(sharded, layout)
+    assert y.sharding.is_equivalent_to(NamedSharding(y.sharding.mesh, kept), y.ndim)
+    assert_close(y, expected)
+    assert_close(jgo.from_blocked(y, layout), x)
+
+
+def test_a_fills_gradient_with_the_lengths_sharded_otherwise():
+    def padding(fill, x, lengths):
+        return jgo.mask_padding(x, lengths, fill_value=fill).sum()
+
+    with jax.set_mesh(mesh_of(EXPLICIT)):
+        operands = jax.device_put((IMAGES, np.arange(8) % 4), (PartitionSpec(None, "batch"), BATCH))
+        assert jax.grad(padding)(1.0, *operands) == 2 * (4 + 3 + 2 + 1) * 6
+
+
+def test_a_reduced_spec_is_refused():
+    with jax.set_mesh(mesh_of(EXPLICIT)), pytest.raises(ValueError, match=r"reduced.*reshard it"):
+        jgo.eigh(jax.device_put(X, PartitionSpec(reduced={"batch"})))
 
 
 def test_shardings_that_only_jit_is_told_of():

@@ -65,4 +65,6 @@ def choose(
             return "an exported program must run on any GPU"
         if device is None:
             return "no NVIDIA GPU is present"
+        if setting.partitioned:
+            return "without Shardy, only the reference can be divided among devices"
     return setting.target(interpret=implementation == "interpret")

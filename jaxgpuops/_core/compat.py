@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 from jax._src.config import _check_vma as check_varying_axes
 from jax._src.interpreters.mlir import ShapePolyLoweringState, lower_with_sharding_in_types
@@ -19,6 +20,7 @@ __all__ = [
     "for_one_platform",
     "lower_with_sharding_in_types",
     "on_device_grid",
+    "uses_shardy",
     "weakly_typed",
     "with_devices",
 ]
@@ -44,6 +46,11 @@ def for_one_platform(ctx: Any, platform: str) -> Any:
         lowering_cache={},
     )
     return ctx.replace(module_context=module, platforms=None, dim_var_values=())
+
+
+def uses_shardy() -> bool:
+    """And not GSPMD, the older partitioner, which JAX is retiring along with this option."""
+    return getattr(jax.config, "jax_use_shardy_partitioner", True)
 
 
 def with_devices(ctx: Any, count: int) -> Any:

@@ -83,10 +83,8 @@ def lower_explicit(function: Function, division: Division, ctx: Any, operands: A
     in_specs, out_specs, summed = _explicit_specs(division, ctx.avals_in, ctx.avals_out)
 
     def on_shard(*shards: jax.Array) -> list[jax.Array]:
-        return [
-            lax.psum(x.astype(sum_type(x.dtype)), summed).astype(x.dtype) if summed else x
-            for x in function(*shards)
-        ]
+        results = function(*shards)
+        return _rounded([lax.psum(_wide(x), summed) if summed else x for x in results], ctx)
 
     def on_mesh(*arrays: jax.Array) -> list[jax.Array]:
         cut = jax.reshard(list(arrays), [NamedSharding(mesh, spec) for spec in in_specs])
@@ -136,18 +134,24 @@ def lower_auto(
         call = partitioning.custom_partitioning(on_shard)
         call.def_partition(
             partition,
-            infer_sharding_from_operands=lambda *arrays: partition(*arrays)[2],
             decode_shardings=False,
             sharding_rule=_rule(division, parts, arrays, jax.eval_shape(on_shard, *arrays)),
         )
         with set_xla_metadata(jaxgpuops=identity):
             results = call(*arrays)
-        return [
-            x.sum(tuple(parts), sum_type(x.dtype), keepdims=True).astype(x.dtype) if parts else x
-            for x in results
-        ]
+        if parts:
+            results = [x.sum(tuple(parts), x.dtype, keepdims=True) for x in map(_wide, results)]
+        return _rounded(results, ctx)
 
     return sharding.lower_unsharded(on_devices, compat.with_devices(ctx, devices), operands)
+
+
+def _wide(x: jax.Array) -> jax.Array:
+    return x.astype(sum_type(x.dtype))
+
+
+def _rounded(results: Sequence[jax.Array], ctx: Any) -> list[jax.Array]:
+    return [x.astype(aval.dtype) for x, aval in zip(results, ctx.avals_out, strict=True)]
 
 
 def _rule(

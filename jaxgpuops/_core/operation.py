@@ -66,6 +66,7 @@ class Operation:
     # (cotangents, *operands, implementation) -> a cotangent for each undefined operand, else None.
     transpose: Callable[..., Sequence[jax.Array | None]] | None = None
     # (*operands) -> the axes of the operands that the results are sums along, with a size of one.
+    # An operation that has some takes its results' type as the param `dtype`.
     summed_axes: Callable[..., Sequence[int]] = lambda *operands, **params: ()
     # (*operands) -> whether the compiler would gather a sharded batch for the reference or detour.
     lax_gathers: Callable[..., bool] = lambda *operands, **params: False
@@ -138,15 +139,17 @@ class Operation:
         results = self.result_types(*operands, **params)
         if not setting.partitioned or not _can_launch([*operands, *results]):
             return None
-        if setting.exporting and not division.is_explicit(operands):
-            return None  # An export can't hold the compiler's call back to Python.
+        # The compiler calls back to Python, which no export can hold, and GSPMD would abort on.
+        if (setting.exporting or not compat.uses_shardy()) and not division.is_explicit(operands):
+            return None
 
         def long(axes: Sequence[int], arrays: Sequence[Any]) -> dict[int, int]:
             return {a: x.shape[a] for a in axes for x in arrays if a < x.ndim and x.shape[a] > 1}
 
         batch = long(self.batch_axes(*operands, **params), results)
         summed = long(self.summed_axes(*operands, **params), operands)
-        has_kernel = not isinstance(self._choose(setting, operands, implementation, params), str)
+        alone = dataclasses.replace(setting, partitioned=False)
+        has_kernel = not isinstance(self._choose(alone, operands, implementation, params), str)
         # A reference's sums would be an all-reduce in each turn of its loop.
         if has_kernel or summed or self.lax_gathers(*operands, **params):
             return division.Division(batch, summed)
@@ -233,7 +236,10 @@ class Operation:
             calls_back=not exporting and not division.is_called_back(module.axis_context),
         )
         if cut := self.divide(setting, ctx.avals_in, implementation, **params):
-            return self._lower_shards(cut, ctx, operands, implementation=implementation, **params)
+            params["implementation"] = implementation
+            if cut.summed and not self._is_left_to_cudnn(setting, ctx.avals_in, **params):
+                params["dtype"] = team.sum_type(params["dtype"])  # Rounded once, after the sum.
+            return self._lower_shards(cut, ctx, operands, **params)
         decision = self.decide(setting, ctx.avals_in, implementation, **params)
         if isinstance(decision, str | Detour):
             compute = self.reference if isinstance(decision, str) else decision.compute
@@ -245,6 +251,14 @@ class Operation:
             ctx = compat.for_one_platform(ctx, platform)
         with settings:
             return sharding.lower_unsharded(functools.partial(compute, **params), ctx, operands)
+
+    def _is_left_to_cudnn(
+        self, setting: Setting, operands: Sequence[Any], implementation: str, **params: Any
+    ) -> bool:
+        """It is fast only in the operands' own type, so there each shard rounds, as in lax."""
+        if implementation != "auto" or setting.platform != "cuda" or not setting.device:
+            return False
+        return bool(self.slower(setting.device, *operands, **params))
 
     def _lower_shards(self, cut: division.Division, ctx: Any, operands: Any, **params: Any) -> Any:
         """Each shard is this operation again, and so gets a plan for its own size."""

@@ -1,7 +1,7 @@
 """Keeps meshes out of the operations: their kernels and references see plain arrays."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -36,6 +36,11 @@ def result_aval(
     spec: list[Any] = [None] * result.ndim
     used: set[str] = set()
     for operand in operands:
+        if operand.sharding.spec.reduced or operand.sharding.spec.unreduced:
+            raise ValueError(
+                f"An operand is sharded as {operand.sharding.spec}; reshard it to a spec with no "
+                "reduced or unreduced axes."
+            )
         for axis, entry in enumerate(operand.sharding.spec):
             names = set(jax.tree.leaves(entry))
             if axis in batch_axes and spec[axis] is None and not names & used:
@@ -85,6 +90,26 @@ def call_with_auto_axes(function: Callable[..., Any], batch_axes: int, *operands
     with jax.sharding.use_abstract_mesh(mesh):
         shardings = jax.tree.map(sharding_of, results)
         return jax.sharding.auto_axes(function, out_sharding=shardings)(*operands)
+
+
+def call_moving_axes(
+    function: Callable[[jax.Array], jax.Array],
+    x: jax.Array,
+    shape: Sequence[int],
+    moves: Mapping[int, int],
+) -> jax.Array:
+    """Calls a reshape whose rules fail on explicit axes. Shardings follow `moves`, if they fit."""
+    mesh, given = jax.typeof(x).sharding.mesh, jax.typeof(x).sharding.spec
+    if not mesh.explicit_axes:
+        return function(x)
+    spec: list[Any] = [None] * len(shape)
+    for source, target in moves.items():
+        shards = math.prod(mesh.shape[name] for name in jax.tree.leaves(given[source]))
+        spec[target] = None if shape[target] % shards else given[source]
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(
+            function, out_sharding=NamedSharding(mesh, PartitionSpec(*spec))
+        )(x)
 
 
 def divides(mesh: Any, manual_axes: Collection[str]) -> bool:

@@ -10,8 +10,9 @@ from jax import lax
 
 from jaxgpuops._core.arguments import as_array
 from jaxgpuops._core.choice import Implementation, check_implementation
+from jaxgpuops._core.sharding import call_moving_axes
 from jaxgpuops.padding.bits import as_bits, from_bits, is_narrow_float
-from jaxgpuops.padding.layout import BlockedLayout, nesting_of, tails_of
+from jaxgpuops.padding.layout import BlockedLayout, nesting_of, outer_axes_of, tails_of
 from jaxgpuops.padding.primitive import zeroing
 
 
@@ -69,14 +70,22 @@ def _checked(name: str, value: Any, layout: Any, which: str, implementation: Any
 def _block(x: jax.Array, layout: BlockedLayout) -> jax.Array:
     nesting = nesting_of(layout)
     margins = [(0, padded - n, 0) for padded, n in zip(layout.padded_shape, x.shape, strict=True)]
-    x = lax.pad(x, np.zeros((), x.dtype), margins)
-    x = x.reshape([layout.physical_shape[axis] for axis in nesting])
-    return x.transpose(np.argsort(nesting).tolist())
+
+    def block(x: jax.Array) -> jax.Array:
+        x = lax.pad(x, np.zeros((), x.dtype), margins)
+        x = x.reshape([layout.physical_shape[axis] for axis in nesting])
+        return x.transpose(np.argsort(nesting).tolist())
+
+    moves = {logical: physical for physical, logical in outer_axes_of(layout).items()}
+    return call_moving_axes(block, x, layout.physical_shape, moves)
 
 
 def _unblock(y: jax.Array, layout: BlockedLayout) -> jax.Array:
-    y = y.transpose(nesting_of(layout)).reshape(layout.padded_shape)
-    return lax.slice(y, [0] * y.ndim, layout.shape)
+    def unblock(y: jax.Array) -> jax.Array:
+        y = y.transpose(nesting_of(layout)).reshape(layout.padded_shape)
+        return lax.slice(y, [0] * y.ndim, layout.shape)
+
+    return call_moving_axes(unblock, y, layout.shape, outer_axes_of(layout))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2), inline=True)

@@ -125,6 +125,11 @@ def tails_of(layout: BlockedLayout) -> tuple[Tail, ...]:
     )
 
 
+def outer_axes_of(layout: BlockedLayout) -> dict[int, int]:
+    """For each physical axis outside the inner blocks, the logical axis that it belongs to."""
+    return dict(enumerate(parse(layout.tag).outer))
+
+
 def nesting_of(layout: BlockedLayout) -> list[int]:
     """The physical axes in logical order: each axis's outer extent, and then its blocks."""
     form = parse(layout.tag)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from jaxgpuops._core.operation import Operation
+from jaxgpuops._core.sharding import shard_batch_like
 from jaxgpuops.padding import reference
 from jaxgpuops.padding.bits import as_bits, from_bits, has_whole_bytes
 from pallas_kernels import team
@@ -69,6 +70,7 @@ def _transpose(
     if ad.is_undefined_primal(x):
         (dx,) = masking(cotangent, lengths, jnp.zeros((), cotangent.dtype), **params)
     if ad.is_undefined_primal(fill):
+        lengths = shard_batch_like(lengths, jax.typeof(cotangent), lengths.ndim)
         padding = jnp.where(reference.is_padding(cotangent, lengths, params["axis"]), cotangent, 0)
         dfill = padding.sum(range(fill.aval.ndim, cotangent.ndim))
     return [dx, None, dfill]

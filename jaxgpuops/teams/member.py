@@ -126,7 +126,7 @@ class Member:
                 f"A range is inside another that is shared at the {taken.pop()} level too, so most "
                 "of its turns would never run; use lax.fori_loop, or a range at the other level."
             )
-        if isinstance(count, int | np.integer) and abs(count) < 2**31:
+        if isinstance(count, int | np.integer) and abs(int(count)) < 2**31:
             count = np.int32(count)  # So that the index has the ranks' type.
         count = _as_scalar("count", count)
 

@@ -119,7 +119,8 @@ class Translator:
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
         def read(v: Any) -> Parts:
-            return self._constant(v.val, v.aval.dtype) if isinstance(v, Literal) else known[v]
+            aval = v.aval
+            return self._constant(v.val, aval.dtype) if isinstance(v, Literal) else known[v]
 
         for equation in jaxpr.eqns:
             with self._blaming(equation):

@@ -29,7 +29,7 @@ def array(*shape, dtype=np.float32):
         (Setting("cuda", None), "no NVIDIA GPU"),
         (Setting("cuda", OLD_GPU), "Tesla T4"),
         (Setting("cuda", H100, exporting=True), "export"),
-        (Setting("cuda", H100, partitioned=True), "shard_map"),
+        (Setting("cuda", H100, partitioned=True), "without Shardy"),
     ],
 )
 def test_where_auto_takes_the_reference(setting, reason):

@@ -226,7 +226,8 @@ def branching(m, i):
         lax.select_n(jnp.clip(i, 0, 2).astype(np.int32), *m),
     )
     calls = jax.nn.relu(row), jax.checkpoint(jnp.square)(row), jax.vmap(jnp.dot)(m, m)
-    return loops, branches, calls, jax.grad(lambda x: (x * x * row).sum())(m[1])
+    exponents = jnp.ldexp(row, i), jnp.frexp(row)
+    return loops, branches, calls, exponents, jax.grad(lambda x: (x * x * row).sum())(m[1])
 
 
 @pytest.mark.parametrize("f", [reshaping, reducing, subscripting, branching])

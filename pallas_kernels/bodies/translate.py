@@ -152,6 +152,9 @@ class Translator:
             return self._member_call(inputs, **params)
         if name in _CALLS:
             return self._call(params.get("jaxpr") or params["call_jaxpr"], inputs)
+        if name == "call_hi_primitive":  # A function, such as searchsorted, that JAX expands late.
+            expand = equation.primitive.to_lojax
+            return self._rewritten(lambda *xs: expand(*xs, **params), inputs, avals)
         if name == "while":
             return self._while(inputs, results, **params)
         if name == "cond":

@@ -1,10 +1,12 @@
 """Compiles for an NVIDIA GPU on a machine that has none, with the CUDA plugin and ptxas."""
 
 import functools
+import importlib.util
 
 import jax
 from jax.experimental import topologies
 
+CAN_COMPILE = bool(importlib.util.find_spec("jax_plugins"))
 HOPPER = 9, 0
 
 DESCRIPTION = """

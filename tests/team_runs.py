@@ -1,7 +1,6 @@
 """Runs a user's team kernel, and proves which code ran."""
 
 import functools
-import importlib.util
 
 import jax
 import numpy as np
@@ -9,9 +8,7 @@ import numpy as np
 from jaxgpuops import team
 from pallas_kernels.team import present_device
 from tests import helpers
-from tests.offline import compile_for_gpu
-
-CAN_COMPILE = bool(importlib.util.find_spec("jax_plugins"))
+from tests.offline import CAN_COMPILE, compile_for_gpu
 
 
 def like(shape, dtype):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib.util
 import itertools
 import math
 import os
@@ -19,13 +18,12 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 import jaxgpuops as jgo
 from pallas_kernels import team
 from tests.dense_cases import REAL_LAYERS, ROLES, as_function, random_pass, random_plan
-from tests.offline import compile_for_gpu, gpus
+from tests.offline import CAN_COMPILE, compile_for_gpu, gpus
 from tests.operations import TAPS
 from tests.test_conv_values import all_passes, depthwise
 
 pytestmark = pytest.mark.skipif(
-    not importlib.util.find_spec("jax_plugins"),
-    reason="needs JAX's CUDA plugin, which is for Linux",
+    not CAN_COMPILE, reason="needs JAX's CUDA plugin, which is for Linux"
 )
 
 IMAGES = 16, 2048, 2048

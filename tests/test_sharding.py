@@ -355,8 +355,7 @@ def test_explain_plans_for_a_shard_where_it_knows_its_size():
 def test_a_triangles_gradient_on_an_explicit_mesh(spec):
     f = gradient_of(lambda a: jgo.eigh(a, "U", False).eigenvectors)
     expected = f(X)
-    mesh = jax.make_mesh((2, 2), ("a", "b"), (AxisType.Explicit,) * 2, devices=jax.devices("cpu"))
-    with jax.set_mesh(mesh):
+    with jax.set_mesh(grid_of(EXPLICIT, EXPLICIT)):
         assert_close(jax.jit(f)(jax.device_put(X, spec)), expected)
 
 

@@ -25,7 +25,7 @@ class Setting:
     calls_back: bool = True  # Whether it may call Python while it runs.
 
     def target(self, interpret: bool) -> team.Target:
-        device = self.device if self.device and self.device.supported else team.ASSUMED_DEVICE
+        device = team.supported_or_assumed(self.device)
         return team.Target(device, interpret, self.exporting, self.calls_back)
 
 

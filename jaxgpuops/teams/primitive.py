@@ -12,21 +12,11 @@ from pallas_kernels.bodies import execute
 from pallas_kernels.bodies.program import Program
 
 
-def _batch(*inputs: Any, program: Program) -> tuple[Any, ...]:
-    rank = inputs[0].ndim - len(program.inputs[0].stored_shape)
-    return jnp.broadcast_shapes(*(x.shape[:rank] for x in inputs))
-
-
-def _result_types(*inputs: Any, program: Program) -> list[jax.ShapeDtypeStruct]:
-    batch = _batch(*inputs, program=program)
-    return [jax.ShapeDtypeStruct(batch + a.stored_shape, a.dtype) for a in program.outputs]
-
-
 def _sample_by_sample(*inputs: jax.Array, program: Program) -> list[jax.Array]:
     """For a batch that no launch can hold: an empty one, or one of symbolic size."""
-    batch = _batch(*inputs, program=program)
+    batch = program.batch_shape(inputs)
     if 0 in batch:
-        return [jnp.zeros(x.shape, x.dtype) for x in _result_types(*inputs, program=program)]
+        return [jnp.zeros(x.shape, x.dtype) for x in program.result_types(inputs)]
 
     def run(i: jax.Array) -> list[jax.Array]:
         sample = [
@@ -46,11 +36,11 @@ def _no_derivative(*_: Any, program: Program, **__: Any) -> Any:
 
 team_kernel: Operation = Operation(
     name="team",
-    result_types=_result_types,
-    batch_axes=lambda *inputs, program: range(len(_batch(*inputs, program=program))),
+    result_types=lambda *inputs, program: program.result_types(inputs),
+    batch_axes=lambda *inputs, program: range(len(program.batch_shape(inputs))),
     reference=_sample_by_sample,
     plan=lambda target, *inputs, program: execute.plan(
-        program, math.prod(_batch(*inputs, program=program)), target.device
+        program, math.prod(program.batch_shape(inputs)), target.device
     ),
     kernel=lambda plan, target, *inputs, program: execute.launch(program, plan, target, inputs),
     jvp=_no_derivative,

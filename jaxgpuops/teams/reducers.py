@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxgpuops._core.arguments import as_array, as_fill
 from pallas_kernels.bodies.rewrites import extreme
+from pallas_kernels.team import sum_type
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -88,8 +89,7 @@ class _BuiltIn(Reducer):
 def _zero(dtype: np.dtype) -> np.ndarray:
     """Narrow types are summed in 32 bits, so bools are counted."""
     if dtype.itemsize < 4:
-        is_float = jnp.issubdtype(dtype, np.floating)
-        dtype = np.dtype("float32" if is_float else "uint32" if dtype.kind == "u" else "int32")
+        dtype = np.dtype(np.uint32) if dtype.kind == "u" else sum_type(dtype)
     return np.zeros((), dtype)
 
 

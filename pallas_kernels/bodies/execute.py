@@ -175,11 +175,11 @@ class _Lane:
 def launch(
     program: Program, chosen: Plan, target: team.Target, inputs: Sequence[jax.Array]
 ) -> list[jax.Array]:
-    """The inputs lead with the same count of batch axes, along which a size of one broadcasts."""
-    rank = inputs[0].ndim - len(program.inputs[0].stored_shape)
-    batches = {a.name: x.shape[:rank] for a, x in zip(program.inputs, inputs, strict=True)}
-    batch = jnp.broadcast_shapes(*batches.values())
-    batches.update((a.name, batch) for a in program.outputs)
+    batch, results = program.batch_shape(inputs), program.result_types(inputs)
+    arrays = {a.name: x for a, x in zip(program.inputs, inputs, strict=True)}
+    outputs = {a.name: x for a, x in zip(program.outputs, results, strict=True)}
+    batches = {name: x.shape[: len(batch)] for name, x in arrays.items()}
+    batches.update(dict.fromkeys(outputs, batch))
 
     def body(member: Member, /, **buffers: Buffer) -> None:
         sample, league_rank = 0, member.league_rank
@@ -203,9 +203,7 @@ def launch(
         chosen.policy,
         target,
         name=program.name,
-        inputs={a.name: x for a, x in zip(program.inputs, inputs, strict=True)},
-        outputs={
-            a.name: jax.ShapeDtypeStruct(batch + a.stored_shape, a.dtype) for a in program.outputs
-        },
+        inputs=arrays,
+        outputs=outputs,
         raise_on_fault=True,
     )

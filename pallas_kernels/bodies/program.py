@@ -5,9 +5,11 @@ Two traces of the same code compare equal, so an eager call compiles only once.
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.team import TeamPolicy
@@ -86,3 +88,12 @@ class Program:
 
     def __hash__(self) -> int:
         return self.__dict__["_hash"]
+
+    def batch_shape(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
+        """The inputs lead with the same count of vmap's axes, where a size of one broadcasts."""
+        rank = inputs[0].ndim - len(self.inputs[0].stored_shape)
+        return jnp.broadcast_shapes(*(x.shape[:rank] for x in inputs))
+
+    def result_types(self, inputs: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+        batch = self.batch_shape(inputs)
+        return [jax.ShapeDtypeStruct(batch + a.stored_shape, a.dtype) for a in self.outputs]

@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import jaxpr_as_fun
 
-from pallas_kernels import compat
+from pallas_kernels import compat, team
 from pallas_kernels.bodies import subscripts
 
 Rewrite = Callable[..., Any]
@@ -60,7 +60,7 @@ def _dot(
 ) -> jax.Array:
     (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
     dtype = np.dtype(preferred_element_type or jnp.result_type(a, b))
-    wide = np.float32 if jnp.issubdtype(dtype, np.floating) and dtype.itemsize < 4 else dtype
+    wide = team.sum_type(dtype) if jnp.issubdtype(dtype, np.floating) else dtype
 
     def terms(x: jax.Array, summed: Any, batch: Any) -> jax.Array:
         """(term, *batch, *its own axes)"""

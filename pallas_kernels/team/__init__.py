@@ -10,9 +10,9 @@ from pallas_kernels.team.device import (
     SECTOR_BYTES,
     WARP_SIZE,
     Device,
-    as_device,
     named_device,
     present_device,
+    supported_or_assumed,
 )
 from pallas_kernels.team.hopper import HopperMember
 from pallas_kernels.team.indexing import (
@@ -72,7 +72,6 @@ __all__ = [
     "View",
     "abs_squared",
     "access_width",
-    "as_device",
     "ceil_div",
     "collectives",
     "conjugate",
@@ -97,5 +96,6 @@ __all__ = [
     "select",
     "strides_of",
     "sum_type",
+    "supported_or_assumed",
     "unravel",
 ]

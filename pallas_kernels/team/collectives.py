@@ -16,7 +16,7 @@ import numpy as np
 from pallas_kernels.team.device import KIB, WARP_SIZE
 from pallas_kernels.team.indexing import ceil_div, divide
 from pallas_kernels.team.member import Member
-from pallas_kernels.team.policy import TeamPolicy
+from pallas_kernels.team.policy import TeamPolicy, lane_count
 from pallas_kernels.team.values import Value, length_of
 
 Join = Callable[[Value, Value], Value]
@@ -38,7 +38,7 @@ def _slots(collective: str, policy: TeamPolicy, leaves: Leaves) -> int:
     """How many values the exchange must hold at once. None if shuffles do it all."""
     if collective == "team_reduce" and _bytes(leaves) > SHUFFLED_BYTES:
         return max(min(policy.team_size // 2, TREE_BYTES // _bytes(leaves)), 1)
-    warps = ceil_div(policy.team_size * policy.vector_length, WARP_SIZE)
+    warps = ceil_div(lane_count(policy), WARP_SIZE)
     return 0 if warps == 1 else 1 if collective == "team_broadcast" else warps
 
 

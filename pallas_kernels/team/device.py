@@ -84,9 +84,12 @@ def present_device() -> Device | None:
     return Device(device.device_kind, (major, minor), device.core_count)
 
 
+def supported_or_assumed(device: Device | None) -> Device:
+    return device if device and device.supported else ASSUMED_DEVICE
+
+
 def as_device(device: str | Device | None) -> Device:
     """The one to plan for. By default that is the present one, if it can run kernels."""
     if device is None:
-        present = present_device()
-        return present if present and present.supported else ASSUMED_DEVICE
+        return supported_or_assumed(present_device())
     return device if isinstance(device, Device) else named_device(device)

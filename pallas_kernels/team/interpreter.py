@@ -23,7 +23,7 @@ from jax.interpreters import mlir
 from pallas_kernels.team import arithmetic
 from pallas_kernels.team.device import WARP_SIZE
 from pallas_kernels.team.member import Buffer, Member, Offsets, State
-from pallas_kernels.team.policy import TeamPolicy, allocations, rank_type
+from pallas_kernels.team.policy import TeamPolicy, allocations, lane_count, rank_type
 from pallas_kernels.team.values import Complex, Value, is_complex, select
 
 # Whether a fault in any kernel also raises an error with its buffer and index. That takes a host
@@ -266,7 +266,7 @@ def run(
             member = InterpretedMember(
                 policy=policy,
                 league_rank=team,
-                lane=lax.iota(np.int32, policy.team_size * policy.vector_length),
+                lane=lax.iota(np.int32, lane_count(policy)),
                 allocated=scratch,
                 fault=fault,
                 accesses=accesses,

@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.team.device import WARP_SIZE
 from pallas_kernels.team.indexing import divide
-from pallas_kernels.team.policy import TeamPolicy
+from pallas_kernels.team.policy import TeamPolicy, lane_count
 from pallas_kernels.team.values import Complex, Value, convert, part_type
 
 State = TypeVar("State")
@@ -56,7 +56,7 @@ class Member(abc.ABC):
         policy = self.policy
         self.league_size, self.team_size = policy.league_size, policy.team_size
         self.vector_length = policy.vector_length
-        self.lanes = policy.team_size * policy.vector_length
+        self.lanes = lane_count(policy)
         self.team_rank: Value = self.lane
         self.vector_rank: Value = 0
         if self.vector_length > 1:

@@ -30,6 +30,7 @@ from pallas_kernels.team.policy import (
     allocations,
     block_size,
     grid_size,
+    lane_count,
     rank_type,
 )
 from pallas_kernels.team.values import Complex, Value, is_complex, length_of, part_type
@@ -357,8 +358,8 @@ def run(
         (lane,) = in_each_thread(
             lambda: [[mgpu.thread_idx()]], results=[(None, np.dtype(np.int32))]
         )
-        if (lanes := policy.team_size * policy.vector_length) < block_size(policy):
-            in_each_thread(lambda spare: ptx.leave(*spare), lane >= lanes)
+        if lane_count(policy) < block_size(policy):
+            in_each_thread(lambda spare: ptx.leave(*spare), lane >= lane_count(policy))
         block = lax.axis_index("team")
         for key, workspace in workspaces.items():
             start = block.astype(np.int64) * workspace.padded_size

@@ -168,9 +168,13 @@ def rank_type(policy: TeamPolicy) -> np.dtype:
     return np.dtype(np.int32 if policy.league_size + step < 2**31 else np.int64)
 
 
+def lane_count(policy: TeamPolicy) -> int:
+    return policy.team_size * policy.vector_length
+
+
 def block_size(policy: TeamPolicy) -> int:
     """The CUDA threads launched for a team. Those past its last lane leave at once."""
-    return round_up(policy.team_size * policy.vector_length, WARPGROUP_SIZE)
+    return round_up(lane_count(policy), WARPGROUP_SIZE)
 
 
 def allocations(policy: TeamPolicy, level: int) -> dict[str, Allocation]:

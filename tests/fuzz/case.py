@@ -1,0 +1,223 @@
+"""Draws a case from its seed, runs it as one program, and checks it."""
+
+import functools
+import itertools
+import math
+import traceback
+
+import jax
+import numpy as np
+
+import jaxgpuops as jgo
+from pallas_kernels import team
+from tests.fuzz import (
+    batching,
+    blocked,
+    compare,
+    convolution,
+    derivatives,
+    eigen,
+    filtering,
+    masking,
+    matrix_functions,
+    ndimage,
+    signal,
+)
+from tests.fuzz.pool import Outcome
+from tests.fuzz.problem import Context, widen
+from tests.helpers import launches, random
+
+# Each family's share of the cases. Those that are slow to compile have less.
+FAMILIES = {
+    "filtering": (filtering.draw, 0.23),
+    "signal": (signal.draw, 0.07),
+    "ndimage": (ndimage.draw, 0.12),
+    "grouped conv": (convolution.draw_grouped, 0.16),
+    "dense conv": (convolution.draw_dense, 0.11),
+    "eigh": (eigen.draw, 0.10),
+    "matrix functions": (matrix_functions.draw, 0.05),
+    "mask_padding": (masking.draw, 0.08),
+    "blocked": (blocked.draw, 0.08),
+}
+AUTO_SHARE = 0.12
+CASES_BETWEEN_CLEARING = 200
+
+_attempts = itertools.count(1)
+
+
+def family_of(rng):
+    return str(rng.choice(list(FAMILIES), p=[share for _, share in FAMILIES.values()]))
+
+
+def _as_list(results):
+    return list(results) if isinstance(results, tuple) else [results]
+
+
+class Case:
+    def __init__(self, seed, implementation=None):
+        self.rng = rng = np.random.default_rng(seed)
+        self.family = family_of(rng)
+        self.x64 = bool(rng.random() < 0.35)
+        on_gpu = "auto" if rng.random() < AUTO_SHARE else "pallas"
+        self.implementation = implementation or (on_gpu if team.present_device() else "interpret")
+        self.derivative = str(rng.choice(list(derivatives.KINDS), p=derivatives.SHARES))
+        order, sizes = len(derivatives.KINDS[self.derivative]), batching.draw_sizes(rng)
+        context = Context(rng, self.x64, order, math.prod(sizes), self.implementation)
+        with jax.enable_x64(self.x64), jax.numpy_dtype_promotion("standard"):
+            self.problem = FAMILIES[self.family][0](context)
+
+        self.samples = [np.asarray(operand.draw()) for operand in self.problem.operands]
+        self.levels = batching.draw_levels(rng, sizes, [x.ndim for x in self.samples])
+        self.operands = [self._stacked(x.draw, i) for i, x in enumerate(self.problem.operands)]
+        self.steps = self._draw_steps()
+        # Leaving the result out saves a kernel. The gradient in the first operand has its own.
+        self.has_result = self.steps != [("vjp", [0])] or context.chance(0.3)
+
+    def _stacked(self, draw, index):
+        return batching.stacked(draw, self.levels, index)
+
+    def _draw_steps(self):
+        """The derivative's steps, innermost first, each with the operands that it moves."""
+        movable = [i for i, operand in enumerate(self.problem.operands) if operand.direction]
+        if not movable:
+            self.derivative = "none"
+            return []
+        count = len(movable) if self.rng.random() < 0.25 else 1
+        some = sorted(self.rng.choice(movable, count, replace=False).tolist())
+        return list(zip(derivatives.KINDS[self.derivative], [some, movable], strict=False))
+
+    def __str__(self):
+        names = [operand.name for operand in self.problem.operands]
+        arguments = [
+            *(f"{n}={x.dtype}{list(x.shape)}" for n, x in zip(names, self.samples, strict=True)),
+            *(f"{name}={value!r}" for name, value in self.problem.options.items()),
+            f"implementation={self.implementation!r}",
+        ]
+        around = [
+            *(f"vmap of {level.size} at {level.in_axes}" for level in reversed(self.levels)),
+            *(f"{step} in {', '.join(names[i] for i in moved)}" for step, moved in self.steps),
+            f"x64 {'on' if self.x64 else 'off'}",
+        ]
+        return " ".join(f"{self.problem.name}({', '.join(arguments)}); {'; '.join(around)}".split())
+
+    def _answer(self, tangents=()):
+        """The results, or their derivative along each of some sets of directions in turn."""
+
+        def answer(*operands):
+            return [np.asarray(y) for y in _as_list(self.problem.answer(*operands))]
+
+        f = batching.looped(answer, self.levels)
+        for directions in tangents:
+            widened = {i: widen(direction) for i, direction in directions.items()}
+            f = derivatives.differenced(f, widened, self.problem.step)
+        return f(*map(widen, self.operands))
+
+    def _program(self, operands, tangents, cotangents):
+        def call(*operands):
+            return _as_list(self.problem.call(*operands, implementation=self.implementation))
+
+        f = derivative = batching.vmapped(call, self.levels)
+        tangents = iter(tangents)
+        for step, moved in self.steps:
+            if step == "jvp":
+                derivative = derivatives.pushed(derivative, next(tangents))
+            else:
+                derivative = derivatives.pulled(derivative, moved, cotangents)
+        return f(*operands) if self.has_result else [], derivative(*operands) if self.steps else []
+
+    def arguments(self, expected):
+        """The program's operands, tangents and cotangents."""
+        tangents = [
+            {i: self._stacked(self.problem.operands[i].direction, i) for i in moved}
+            for step, moved in self.steps
+            if step == "jvp"
+        ]
+        draw = self.problem.cotangent or functools.partial(random, self.rng)
+        pairs = zip(expected, self.problem.dtypes, strict=True) if "vjp" in self.derivative else ()
+        return self.operands, tangents, [np.asarray(draw(y.shape, dtype)) for y, dtype in pairs]
+
+    def run(self):
+        """Raises an error if the case fails, and else returns the kernels that it ran."""
+        expected = self._answer()
+        arguments = self.arguments(expected)
+        with (
+            jax.enable_x64(self.x64),
+            jax.numpy_dtype_promotion("standard"),
+            jax.numpy_rank_promotion("raise"),
+        ):
+            program = jax.jit(self._program)
+            lowered = program.lower(*arguments)
+            self._check_launches(lowered, [*self.operands, *expected])
+            results, slopes = jax.device_get(lowered.compile()(*arguments))
+            steps = jgo.explain(program, *arguments)
+        if self.has_result:
+            self._check_results(results, expected)
+        if self.steps:
+            self._check_derivative(slopes, *arguments[1:])
+        note = " (interpreted)" * (self.implementation == "interpret")
+        return frozenset(f"{step.operation}: {step.kernel}{note}" for step in steps)
+
+    def _check_launches(self, lowered, arrays):
+        on_gpu, interpreted = launches(lowered)
+        ran = {"pallas": on_gpu, "interpret": interpreted}.get(self.implementation, True)
+        is_empty = any(x.size == 0 for x in arrays)
+        compare.require(ran or is_empty or not self.problem.launches, "no kernel is launched")
+
+    def _check_results(self, results, expected):
+        problem = self.problem
+        for i, (y, answer, dtype) in enumerate(zip(results, expected, problem.dtypes, strict=True)):
+            if problem.verify:
+                compare.same_type(f"result {i}", y, answer.shape, dtype)
+            else:
+                compare.values(f"result {i}", y, answer, dtype, problem)
+        if problem.verify:
+            places = np.ndindex(*(level.size for level in self.levels))
+            for at, sample in zip(
+                places, batching.samples(self.operands, self.levels), strict=True
+            ):
+                problem.verify(sample, [y[at] for y in results], [y[at] for y in expected])
+
+    def _check_derivative(self, slopes, tangents, cotangents):
+        problem = self.problem
+        if not cotangents:
+            rows = zip(slopes, self._answer(tangents), problem.dtypes, strict=True)
+            for i, row in enumerate(rows):
+                compare.values(f"the tangent of result {i}", *row, problem)
+            return
+        for i, gradient in zip(dict(self.steps)["vjp"], slopes, strict=True):
+            what, x = f"the gradient in {problem.operands[i].name}", self.operands[i]
+            compare.same_type(what, gradient, x.shape, x.dtype)
+            probe = self._probe(i)
+            along = self._answer([*tangents, {i: probe}])
+            compare.adjoint(what, gradient, probe, cotangents, along, problem)
+
+    def _probe(self, index):
+        if self.problem.step:
+            return widen(self._stacked(self.problem.operands[index].direction, index))
+        x = self.operands[index]
+        real, imaginary = self.rng.choice([-4.0, -3, -2, -1, 1, 2, 3, 4], (2, *x.shape))
+        return np.asarray(real + 1j * imaginary if np.iscomplexobj(x) else real)
+
+
+def _briefly(error):
+    text = " ".join(str(error).split())[:400]
+    if isinstance(error, compare.WrongResult):
+        return text
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} at {place.filename}:{place.lineno}: {text}"
+
+
+def attempt(seed, implementation=None):
+    """Yields the case's `Outcome` before it runs, and again after."""
+    outcome = Outcome(seed)
+    try:
+        case = Case(seed, implementation)
+        outcome.family, outcome.description = case.family, str(case)
+        yield outcome
+        outcome.kernels = case.run()
+    except Exception as error:
+        outcome.error = _briefly(error)
+        outcome.poisons = isinstance(error, jax.errors.JaxRuntimeError) or "CUDA" in str(error)
+    if next(_attempts) % CASES_BETWEEN_CLEARING == 0:
+        jax.clear_caches()  # Or a long run would keep every program.
+    yield outcome

@@ -1,0 +1,180 @@
+"""`conv`, `conv_transpose` and `conv_general_dilated`."""
+
+import dataclasses
+import functools
+import math
+
+import numpy as np
+from jax import lax
+
+import jaxgpuops as jgo
+from tests.conv_oracle import long_layer, random_layer
+from tests.dense_cases import dense_layer
+from tests.fuzz.problem import Problem, epsilon
+from tests.fuzz.sums import Sums, draw_types
+
+NAMES = "conv", "conv", "conv_transpose", "conv_general_dilated"
+MOST_READS = 3e6  # Elements that the oracle gathers or scatters, over all taps.
+MOST_PRODUCTS = 3e8
+TF32_ERROR = 2**-8  # Each factor loses up to 2^-10, always towards zero.
+CUDNN_ERROR = 2**10  # In units of the sums' type: it may take Winograd's transform or an FFT.
+
+
+def draw_grouped(context):
+    """Depthwise layers, small groups and few channels, in every type."""
+
+    def layer(general):
+        if context.chance(0.05):
+            return long_layer(context.rng, general)
+        small = random_layer(context.rng, general)
+        if context.chance(0.5):
+            return small
+        groups, multiplier = context.pick(3, 8, 16, 17, 32, 64, 96, 130), context.pick(1, 1, 1, 2)
+        return dataclasses.replace(small, groups=groups, inputs=1, outputs=multiplier)
+
+    return _draw(context, layer, draw_types(context), context.pick(None, None, "highest"))
+
+
+def draw_dense(context):
+    """Nearly all of these are for the tensor cores."""
+    dtype = context.dtype("bfloat16", "bfloat16", "float16", "float32")
+    preferred = context.pick(None, None, None, "float32")
+    types = dtype, dtype, np.dtype(preferred or dtype), preferred
+    precision = "highest" if context.chance(0.05) else None
+    return _draw(context, functools.partial(dense_layer, context.rng), types, precision)
+
+
+def _named_padding(layer, name):
+    pairs = []
+    for size, taps, stride, dilation in zip(
+        layer.sizes, layer.taps, layer.stride, layer.dilation, strict=True
+    ):
+        reach = (taps - 1) * dilation
+        total = max((size - 1) // stride * stride + reach + 1 - size, 0)
+        less, more = total // 2, total - total // 2
+        named = {"VALID": (0, 0), "CAUSAL": (reach, 0), "SAME": (less, more)}
+        pairs.append(named.get(name, (more, less)))
+    return tuple(pairs)
+
+
+def _layer(context, name, draw_layer):
+    """A layer that the oracle can afford, and its `padding` argument."""
+    is_general = name == "conv_general_dilated"
+    while True:
+        layer = draw_layer(is_general and context.chance(0.6))
+        if name != "conv":
+            layer = dataclasses.replace(layer, boundary="constant")
+        if context.chance(0.5):  # Enough positions for several tiles.
+            longest = {1: 2000, 2: 64, 3: 16}[len(layer.sizes)]
+            sizes = tuple(context.size(longest // 5, longest) for _ in layer.sizes)
+            layer = dataclasses.replace(layer, sizes=sizes)
+        if context.chance(0.02):
+            layer = dataclasses.replace(layer, batch=0)
+        padding = layer.padding
+        if max(layer.spread) == 1 and context.chance(0.4):
+            padding = context.pick(
+                "VALID", "SAME", "SAME", "SAME_LOWER" if is_general else "CAUSAL"
+            )
+            layer = dataclasses.replace(layer, padding=_named_padding(layer, padding))
+        if 0 in layer.y_shape[1:] and not (name == "conv" and context.chance(0.1)):
+            continue
+        reads = math.prod((*layer.y_shape[:-1], *layer.taps, layer.groups, context.copies))
+        if (
+            reads * max(layer.inputs, layer.outputs) <= MOST_READS
+            and reads * layer.inputs * layer.outputs <= MOST_PRODUCTS
+            and math.prod(layer.x_shape) * context.copies <= MOST_READS
+        ):
+            return layer, padding
+
+
+def _rounding(context, layer, sums, precision):
+    """What the algorithm may lose beyond the rounding of its sums."""
+    unit = max(map(epsilon, sums.dtypes))
+    may_be_lax = context.implementation in ("auto", "reference")
+    is_single = any(dtype in (np.float32, np.complex64) for dtype in sums.dtypes)
+    may_use_tf32 = is_single and precision is None and (may_be_lax or layer.groups == 1)
+    if may_be_lax:
+        return CUDNN_ERROR * min(unit, epsilon(np.float32)) + TF32_ERROR * may_use_tf32
+    return TF32_ERROR if may_use_tf32 and not sums.whole else 0
+
+
+def _draw(context, draw_layer, types, precision):
+    name = context.pick(*NAMES)
+    data_type, w_type, result, preferred = types
+    layer, padding = _layer(context, name, draw_layer)
+    shapes, channels = [layer.x_shape, layer.y_shape], [layer.inputs, layer.outputs]
+    if name == "conv_transpose":
+        shapes, channels = shapes[::-1], channels[::-1]
+    terms, reads = (math.prod(layer.taps) * n for n in channels)
+    if layer.boundary != "constant":  # An element's gradient gathers from its repeats too.
+        reads *= math.prod(1 + low + high for low, high in layer.padding)
+    sums = Sums(context, types[:3], terms, max(reads, math.prod(shapes[1][:-1])))
+    options = {"padding": padding, "precision": precision, "preferred_element_type": preferred}
+    accuracy = sums.accuracy(_rounding(context, layer, sums, precision))
+
+    if name == "conv_general_dilated":
+        shapes, more, answer = _in_any_layout(context, layer)
+        operands = [
+            sums.operand("lhs", shapes[0], data_type),
+            sums.operand("rhs", shapes[1], w_type, True),
+        ]
+    else:
+        more, answer = _with_bias(layer, name, padding)
+        operands = [
+            sums.operand("data", shapes[0], data_type),
+            sums.operand("w", layer.w_shape, w_type, True),
+        ]
+        if context.chance(0.4):
+            operands.append(sums.operand("bias", shapes[1][-1:], w_type))
+    call = functools.partial(getattr(jgo, name), **more, **options)
+    return Problem(name, more | options, operands, call, answer, [result], **accuracy)
+
+
+def _with_bias(layer, name, padding):
+    """The other options of `conv` or `conv_transpose`, and its answer."""
+    options = {"stride": layer.stride, "dilation": layer.dilation}
+    if name == "conv":
+        return options | {
+            "boundary": layer.boundary
+        }, lambda x, w, bias=0: layer.forward(x, w) + bias
+    columns = layer.y_shape[1:-1], layer.stride, layer.taps, layer.dilation, layer.padding
+    default = tuple(
+        n * stride
+        if padding == "SAME"
+        else (n - 1) * stride + (taps - 1) * dilation + 1 - sum(pair)
+        for n, stride, taps, dilation, pair in zip(*columns, strict=True)
+    )
+    options |= {
+        "groups": layer.groups,
+        "output_shape": None if default == layer.sizes else layer.sizes,
+    }
+    return options, lambda y, w, bias=0: layer.data_gradient(y, w) + bias
+
+
+def _in_any_layout(context, layer):
+    """The operands' shapes for `conv_general_dilated`, its other options, and its answer."""
+    rank, groups = len(layer.x_shape), layer.groups
+    # Each says where the axes of a channels-last array go.
+    x_order, w_order, y_order = (
+        context.rng.permutation(rank).tolist() if context.chance(0.5) else list(range(rank))
+        for _ in range(3)
+    )
+    numbers = [(order[0], order[-1], *order[1:-1]) for order in (x_order, w_order, y_order)]
+    in_batch = groups > 1 and context.chance(0.2)
+    x_shape = (groups * layer.batch, *layer.sizes, layer.inputs) if in_batch else layer.x_shape
+    options = {
+        "window_strides": layer.stride,
+        "lhs_dilation": layer.spread,
+        "rhs_dilation": layer.dilation,
+        "dimension_numbers": lax.ConvDimensionNumbers(*numbers),
+        "batch_group_count" if in_batch else "feature_group_count": groups,
+    }
+
+    def answer(lhs, rhs):
+        x = lhs.transpose(x_order)
+        if in_batch:
+            x = np.concatenate(np.split(x, groups), -1)
+        return layer.forward(x, rhs.transpose(w_order)).transpose(np.argsort(y_order))
+
+    pairs = (x_shape, x_order), (layer.w_shape, w_order)
+    return [tuple(shape[a] for a in np.argsort(order)) for shape, order in pairs], options, answer

@@ -1,5 +1,6 @@
 """The `jaxgpuops` command."""
 
+import itertools
 import json
 
 import jax
@@ -7,9 +8,21 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from jaxgpuops.cli import timing
 from jaxgpuops.cli.main import main
 from jaxgpuops.cli.orientation import analyse, pad_into_batch
-from jaxgpuops.cli.rows import convnext, convolution, dense, eigen, filtering, gaussian, padding
+from jaxgpuops.cli.rows import (
+    convnext,
+    convolution,
+    dense,
+    eager,
+    eigen,
+    filtering,
+    gaussian,
+    padding,
+    scaling,
+    sweep,
+)
 from pallas_kernels import team
 
 
@@ -122,6 +135,25 @@ def test_the_benchmarks_eigh_error_checks_pass_right_answers_only(x64):
     for row in *eigen.rows_for_matrices(16, 5, "complex64", 1), *eigen.function_rows(7, "eigh"):
         result = jax.jit(row.ours)(*row.operands)
         assert row.error(result) < 1e-5 < row.error(jax.tree.map(lambda x: 1.01 * x, result))
+
+
+@pytest.mark.slow
+def test_the_benchmarks_sweep_growth_and_eager_checks_pass_right_answers_only(x64):
+    forward, _, summed = convolution.rows_for_layer(
+        convolution.Layer((2, 7, 6, 4), (3, 2), "float32"), (0, 0, 0)
+    )
+    for row in (
+        *itertools.islice(sweep.auto_rows(), 12),
+        *scaling.rows_for_growth(forward, batched=(0, 2)),
+        *scaling.rows_for_growth(summed, batched=(0, 2), sums=True),
+        *eager.eager_rows(),
+    ):
+        result = row.ours(*row.operands)
+        assert row.error(result) < 1e-5 < row.error(jax.tree.map(lambda x: 1.01 * x, result))
+
+
+def test_timing_an_eager_call_returns_its_result():
+    assert timing.measure_eager(jax.numpy.negative, np.float32(2)).result == -2
 
 
 @pytest.mark.gpu

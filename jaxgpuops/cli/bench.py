@@ -15,7 +15,7 @@ from jaxgpuops.cli import timing
 from jaxgpuops.cli.errors import CommandError, check_writable
 from jaxgpuops.cli.info import versions
 from jaxgpuops.cli.rows import FAMILIES
-from jaxgpuops.cli.rows.row import Row, Total
+from jaxgpuops.cli.rows.row import Function, Row, Total
 from pallas_kernels import team
 
 NEAR_FLOOR = 1.25  # A row this close to its floor has met its target, whatever the peer does.
@@ -55,15 +55,17 @@ def _ceilings(gpu: team.Device) -> Ceilings:
     # Only Hopper's tensor cores have kernels, so theirs are the rates on every GPU.
     units = {"float32": single, "float64": double, "16-bit tensor": 2048, "32-bit tensor": 1024}
     rates = {unit: count * gpu.cores * cycles_per_ms for unit, count in units.items()}
-    return Ceilings(2 * x.nbytes / timing.measure(jnp.invert, x).kernel_ms, rates)
+    return Ceilings(2 * x.nbytes / timing.measure(jnp.invert, x).ms, rates)
 
 
 def _measure(row: Row, ceilings: Ceilings, earlier: Mapping[str, Result]) -> Result:
-    ours = timing.measure(row.ours, *row.operands, in_place=row.in_place)
-    peers = {
-        name: timing.measure(peer, *row.operands, in_place=row.in_place).kernel_ms
-        for name, peer in row.peers.items()
-    }
+    def measure(f: Function) -> timing.Timing:
+        if row.eager:
+            return timing.measure_eager(f, *row.operands)
+        return timing.measure(f, *row.operands, in_place=row.in_place)
+
+    ours = measure(row.ours)
+    peers = {name: measure(peer).ms for name, peer in row.peers.items()}
     if row.baseline:
         label, name = row.baseline
         peers[label] = earlier[name].ms
@@ -73,9 +75,9 @@ def _measure(row: Row, ceilings: Ceilings, earlier: Mapping[str, Result]) -> Res
         floor = max(floor, row.products / rate)
     peers = peers or {"the floor": floor}
     peer = min(peers, key=peers.__getitem__)
-    speedup = peers[peer] / ours.kernel_ms
+    speedup = peers[peer] / ours.ms
     own_bytes = sum(x.nbytes for x in jax.tree.leaves((row.operands, ours.result)))
-    near_floor = ours.kernel_ms <= NEAR_FLOOR * floor
+    near_floor = ours.ms <= NEAR_FLOOR * floor
     met = {
         "speed": speedup >= row.target or (near_floor and not row.strict),
         "first call": row.whole_program or ours.first_call_s < FIRST_CALL_LIMIT_S,
@@ -84,7 +86,7 @@ def _measure(row: Row, ceilings: Ceilings, earlier: Mapping[str, Result]) -> Res
     return Result(
         name=row.name,
         shape=row.operands[0].shape,
-        ms=ours.kernel_ms,
+        ms=ours.ms,
         peer=peer,
         peer_ms=peers[peer],
         peers_ms=peers,

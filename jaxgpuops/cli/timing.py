@@ -10,12 +10,13 @@ import jax
 from jax.experimental.mosaic.gpu import profiler
 
 ITERATIONS = 7
+EAGER_CALLS = 100  # In a row. So few never fill the GPU's queue, which would make the host wait.
 
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
     result: Any
-    kernel_ms: float  # Summed over all the kernels of a call; the median of several calls.
+    ms: float  # The median of several calls.
     first_call_s: float  # Wall time, with tracing and compilation.
     temporary_bytes: int
 
@@ -32,7 +33,10 @@ class _Recycler:
 
 
 def measure(f: Callable[..., Any], *operands: Any, in_place: bool = False) -> Timing:
-    """With `in_place`, a copy of the first operand is donated, and `f` must be idempotent."""
+    """The summed time of a call's kernels.
+
+    With `in_place`, a copy of the first operand is donated, and `f` must be idempotent.
+    """
     if in_place:
         operands = operands[0].copy(), *operands[1:]
     jax.block_until_ready(operands)
@@ -48,3 +52,17 @@ def measure(f: Callable[..., Any], *operands: Any, in_place: bool = False) -> Ti
     _, times = timed(*operands)
     memory: Any = compiled.memory_analysis()
     return Timing(recycler.latest, statistics.median(times), first_call, memory.temp_size_in_bytes)
+
+
+def measure_eager(f: Callable[..., Any], *operands: Any) -> Timing:
+    """The time that a repeated eager call takes to return, with its kernels still to finish."""
+    start = time.perf_counter()
+    result = jax.block_until_ready(f(*operands))
+    first_call, times = time.perf_counter() - start, []
+    for _ in range(3 * ITERATIONS):
+        start = time.perf_counter()
+        for _ in range(EAGER_CALLS):
+            result = f(*operands)
+        times.append(1000 * (time.perf_counter() - start) / EAGER_CALLS)
+        jax.block_until_ready(result)
+    return Timing(result, statistics.median(times), first_call, 0)

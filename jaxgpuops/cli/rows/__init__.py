@@ -6,10 +6,13 @@ from jaxgpuops.cli.rows import (
     convnext,
     convolution,
     dense,
+    eager,
     eigen,
     filtering,
     gaussian,
     padding,
+    scaling,
+    sweep,
     teams,
 )
 from jaxgpuops.cli.rows.row import Row, Total
@@ -26,4 +29,7 @@ FAMILIES: dict[str, Callable[[], Iterable[Row | Total]]] = {
     "eigh-sizes": eigen.size_rows,
     "padding": padding.padding_rows,
     "team": teams.team_rows,
+    "auto": sweep.auto_rows,
+    "scale": scaling.scale_rows,
+    "eager": eager.eager_rows,
 }

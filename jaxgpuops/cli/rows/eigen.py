@@ -14,7 +14,7 @@ CHECKED_ENTRIES = 2**16  # The error is of this much of a batch.
 
 
 def _checked(x: Any, n: int) -> np.ndarray:
-    return np.asarray(x[-(CHECKED_ENTRIES // n**2) :]).astype(np.complex128)
+    return np.asarray(x[-max(CHECKED_ENTRIES // n**2, 1) :]).astype(np.complex128)
 
 
 def _hermitian(a: np.ndarray) -> np.ndarray:

@@ -39,10 +39,10 @@ def padding_rows() -> Iterator[Row]:
     yield blocked_row(16, (64, 250, 112, 112), "float32", 1)
     yield blocked_row(16, (64, 248, 112, 112), "float32", 1)
     yield blocked_row(32, (1024, 3, 112, 112), "int8", 2)
-    yield _ragged_row()
+    yield ragged_row()
 
 
-def _ragged_row() -> Row:
+def ragged_row() -> Row:
     rows, positions, depth = shape = 256, 2048, 512
     x = normal(shape, "bfloat16")
     lengths = np.random.default_rng(0).integers(positions // 2, positions + 1, rows, np.int32)

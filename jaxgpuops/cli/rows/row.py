@@ -1,6 +1,7 @@
 """One row of the benchmark: its operands, peers, error check and target."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,9 @@ import jax
 import numpy as np
 
 Function = Callable[..., Any]
+
+# Data repeats, since drawing it all takes minutes. A prime, so that the repeats fall out of step.
+NOISE_PERIOD = 4_194_301
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Row:
     unit: str | None = None  # What multiplies them, if not the lanes in the operands' sum type.
     strict: bool = False  # Whether it must meet its target even when it is near its floor.
     in_place: bool = False
+    eager: bool = False  # Whether to time the host's part of an eager call, and not the kernels.
     whole_program: bool = False  # Its memory and its first call are then XLA's, and not judged.
 
 
@@ -38,12 +43,17 @@ class Total:
     target: float
 
 
-def normal(shape: Sequence[int], dtype: str, seed: int = 0) -> jax.Array:
+@functools.cache
+def _noise(dtype: str, seed: int) -> np.ndarray:
     rng = np.random.default_rng(seed)
-    x = rng.standard_normal(shape, np.float32)
+    x = rng.standard_normal(NOISE_PERIOD, np.float32)
     if dtype.startswith("complex"):
-        x = x + 1j * rng.standard_normal(shape, np.float32)
-    return jax.device_put(x.astype(dtype))
+        x = x + 1j * rng.standard_normal(NOISE_PERIOD, np.float32)
+    return x.astype(dtype)
+
+
+def normal(shape: Sequence[int], dtype: str, seed: int = 0) -> jax.Array:
+    return jax.device_put(np.resize(_noise(dtype, seed), shape))
 
 
 def relative_error(result: Any, expected: Any) -> float:

@@ -22,12 +22,12 @@ def draw_sizes(rng):
     return [int(rng.choice([1, 2, 2, 3, 5] if depth == 1 else [1, 2, 2, 3])) for _ in range(depth)]
 
 
-def draw_levels(rng, sizes, ranks):
+def draw_levels(rng, sizes, ranks, shares):
     """Outermost first."""
     levels = []
     for size in sizes:
-        mapped = rng.random(len(ranks)) < 0.4
-        mapped[0 if rng.random() < 0.5 else rng.integers(len(ranks))] = True
+        mapped = rng.random(len(ranks)) < shares
+        mapped[0] |= not mapped.any()
         pairs = list(zip(ranks, mapped, strict=True))
         levels.insert(
             0, Level(size, tuple(int(rng.integers(n + 1)) if m else None for n, m in pairs))

@@ -1,9 +1,12 @@
 """Draws a case from its seed, runs it as one program, and checks it."""
 
+import contextlib
+import dataclasses
 import functools
 import itertools
 import math
 import traceback
+from unittest import mock
 
 import jax
 import numpy as np
@@ -40,6 +43,8 @@ FAMILIES = {
     "blocked": (blocked.draw, 0.08),
 }
 AUTO_SHARE = 0.12
+# Planned for a GPU of few cores, a case that the oracle can afford gets a large problem's kernel.
+FEW_CORES_SHARES = {"grouped conv": 0.6, "dense conv": 0.3, "filtering": 0.3, "ndimage": 0.3}
 CASES_BETWEEN_CLEARING = 200
 
 _attempts = itertools.count(1)
@@ -47,6 +52,15 @@ _attempts = itertools.count(1)
 
 def family_of(rng):
     return str(rng.choice(list(FAMILIES), p=[share for _, share in FAMILIES.values()]))
+
+
+def _planning_for(cores):
+    if cores is None:
+        return contextlib.nullcontext()
+    whole = team.supported_or_assumed
+    return mock.patch.object(
+        team, "supported_or_assumed", lambda gpu: dataclasses.replace(whole(gpu), cores=cores)
+    )
 
 
 def _as_list(results):
@@ -67,11 +81,14 @@ class Case:
             self.problem = FAMILIES[self.family][0](context)
 
         self.samples = [np.asarray(operand.draw()) for operand in self.problem.operands]
-        self.levels = batching.draw_levels(rng, sizes, [x.ndim for x in self.samples])
+        shares = [operand.mapped_share for operand in self.problem.operands]
+        self.levels = batching.draw_levels(rng, sizes, [x.ndim for x in self.samples], shares)
         self.operands = [self._stacked(x.draw, i) for i, x in enumerate(self.problem.operands)]
         self.steps = self._draw_steps()
         # Leaving the result out saves a kernel. The gradient in the first operand has its own.
         self.has_result = self.steps != [("vjp", [0])] or context.chance(0.3)
+        has_few_cores = context.chance(FEW_CORES_SHARES.get(self.family, 0))
+        self.cores = context.pick(1, 1, 2, 3) if has_few_cores else None
 
     def _stacked(self, draw, index):
         return batching.stacked(draw, self.levels, index)
@@ -97,6 +114,7 @@ class Case:
             *(f"vmap of {level.size} at {level.in_axes}" for level in reversed(self.levels)),
             *(f"{step} in {', '.join(names[i] for i in moved)}" for step, moved in self.steps),
             f"x64 {'on' if self.x64 else 'off'}",
+            *([f"planned for {self.cores} cores"] if self.cores else []),
         ]
         return " ".join(f"{self.problem.name}({', '.join(arguments)}); {'; '.join(around)}".split())
 
@@ -144,6 +162,7 @@ class Case:
             jax.enable_x64(self.x64),
             jax.numpy_dtype_promotion("standard"),
             jax.numpy_rank_promotion("raise"),
+            _planning_for(self.cores),
         ):
             program = jax.jit(self._program)
             lowered = program.lower(*arguments)

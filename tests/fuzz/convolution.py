@@ -9,12 +9,12 @@ from jax import lax
 
 import jaxgpuops as jgo
 from tests.conv_oracle import long_layer, random_layer
-from tests.dense_cases import dense_layer
+from tests.dense_cases import dense_layer, square
 from tests.fuzz.problem import Problem, epsilon
 from tests.fuzz.sums import Sums, draw_types
 
 NAMES = "conv", "conv", "conv_transpose", "conv_general_dilated"
-MOST_READS = 3e6  # Elements that the oracle gathers or scatters, over all taps.
+MOST_READS = 1e7  # Elements that the oracle gathers or scatters, over all taps.
 MOST_PRODUCTS = 3e8
 TF32_ERROR = 2**-8  # Each factor loses up to 2^-10, always towards zero.
 CUDNN_ERROR = 2**10  # In units of the sums' type: it may take Winograd's transform or an FFT.
@@ -22,10 +22,13 @@ CUDNN_ERROR = 2**10  # In units of the sums' type: it may take Winograd's transf
 
 def draw_grouped(context):
     """Depthwise layers, small groups and few channels, in every type."""
+    as_in_models = context.chance(0.4)
 
     def layer(general):
         if context.chance(0.05):
             return long_layer(context.rng, general)
+        if as_in_models:
+            return _as_in_models(context)
         small = random_layer(context.rng, general)
         if context.chance(0.5):
             return small
@@ -35,10 +38,20 @@ def draw_grouped(context):
     return _draw(context, layer, draw_types(context), context.pick(None, None, "highest"))
 
 
+def _as_in_models(context):
+    """The planner takes `rolling` and `tiled` only for regular layers with much data."""
+    rank = context.pick(1, 2, 2)
+    side = context.size(*{1: (300, 2000), 2: (14, 56)}[rank])
+    width, taps = context.pick(1, 1, 1, 2, 4), context.pick(3, 3, 3, 5, 7)
+    layer = square(context.size(2, 16), side, width, width, taps, context.pick(1, 1, 2), rank=rank)
+    return dataclasses.replace(layer, groups=context.pick(32, 64, 96, 128, 130) // width)
+
+
 def draw_dense(context):
     """Nearly all of these are for the tensor cores."""
     dtype = context.dtype("bfloat16", "bfloat16", "float16", "float32")
-    preferred = context.pick(None, None, None, "float32")
+    # A cotangent of another type than the operands would keep a gradient off them.
+    preferred = "float32" if context.chance(0.05 if context.order else 0.3) else None
     types = dtype, dtype, np.dtype(preferred or dtype), preferred
     precision = "highest" if context.chance(0.05) else None
     return _draw(context, functools.partial(dense_layer, context.rng), types, precision)
@@ -64,7 +77,7 @@ def _layer(context, name, draw_layer):
         layer = draw_layer(is_general and context.chance(0.6))
         if name != "conv":
             layer = dataclasses.replace(layer, boundary="constant")
-        if context.chance(0.5):  # Enough positions for several tiles.
+        if max(layer.sizes) < 14 and context.chance(0.55):  # Enough positions for several tiles.
             longest = {1: 2000, 2: 64, 3: 16}[len(layer.sizes)]
             sizes = tuple(context.size(longest // 5, longest) for _ in layer.sizes)
             layer = dataclasses.replace(layer, sizes=sizes)
@@ -82,7 +95,7 @@ def _layer(context, name, draw_layer):
         if (
             reads * max(layer.inputs, layer.outputs) <= MOST_READS
             and reads * layer.inputs * layer.outputs <= MOST_PRODUCTS
-            and math.prod(layer.x_shape) * context.copies <= MOST_READS
+            and math.prod(layer.x_shape) * context.copies <= MOST_READS / 8
         ):
             return layer, padding
 
@@ -126,6 +139,8 @@ def _draw(context, draw_layer, types, precision):
         ]
         if context.chance(0.4):
             operands.append(sums.operand("bias", shapes[1][-1:], w_type))
+    if layer.groups == 1:  # The tensor cores take only shared weights.
+        operands[1:] = [dataclasses.replace(x, mapped_share=0.05) for x in operands[1:]]
     call = functools.partial(getattr(jgo, name), **more, **options)
     return Problem(name, more | options, operands, call, answer, [result], **accuracy)
 

@@ -40,6 +40,7 @@ class Operand:
     name: str
     draw: Callable  # New values at each call, of one shape and type.
     direction: Callable | None = None  # The same for a tangent, if it is differentiated.
+    mapped_share: float = 0.45  # How likely a `vmap` is to map it.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,13 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
 
-from jaxgpuops._core import sharding
+from jaxgpuops._core import limits, sharding
 from jaxgpuops._core.choice import Implementation, Setting
 from jaxgpuops._core.operation import Operation
 from jaxgpuops.convolution import kernels, reference
 from jaxgpuops.convolution.layer import Layer
 from jaxgpuops.filtering import boundary
 from pallas_kernels import team
+from pallas_kernels.convolution.plan import unsupported
 
 # For each result, the roles of its first two operands.
 _OPERANDS = {"y": ("x", "w"), "x": ("y", "w"), "w": ("x", "y")}
@@ -36,7 +37,11 @@ def _result_types(
     batch = list(jnp.broadcast_shapes(*batches, *(bias.shape[:-1] for bias in operands[2:])))
     for axis in summed:
         batch[axis] = 1
-    return [jax.ShapeDtypeStruct((*batch, *layer.core_shape(role)), dtype)]
+    shape = *batch, *layer.core_shape(role)
+    limits.check_elements("The convolution's result", shape, "use less padding, or smaller arrays")
+    for a, spatial in enumerate(layer.axes):
+        limits.check_padded_length(a, spatial.extent)
+    return [jax.ShapeDtypeStruct(shape, dtype)]
 
 
 def _batch_axes(
@@ -65,6 +70,12 @@ def _pass(role: str, operands: Sequence[Any], params: Mapping[str, Any]) -> kern
     return kernels.Pass(
         role, params["layer"], {**_known(role, operands), role: result}, *operands[2:]
     )
+
+
+def _slower(role: str, device: team.Device, *operands: Any, **params: Any) -> str | None:
+    if reference.is_too_long_for_lax(role, params["layer"]):
+        return None
+    return _pass(role, operands, params).slower(device)
 
 
 def _jvp(
@@ -155,7 +166,8 @@ def _operation(name: str, role: str) -> Operation:
         kernel=lambda plan, target, *operands, **params: [
             _pass(role, operands, params).run(plan, target)
         ],
-        slower=lambda device, *operands, **params: _pass(role, operands, params).slower(device),
+        unsupported=lambda data, *_, layer, **__: unsupported(data.ndim, len(layer.axes)),
+        slower=functools.partial(_slower, role),
         jvp=functools.partial(_jvp, role),
         transpose=functools.partial(_transpose, role),
         broadcasts=True,

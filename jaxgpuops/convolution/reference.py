@@ -1,7 +1,8 @@
 """The three passes in plain lax: by `lax.conv_general_dilated` where that serves, or tap by tap.
 
 It doesn't serve integers on a GPU, or more than three spatial axes. With groups, it gathers a
-sharded batch, and its gradients take minutes on a CPU.
+sharded batch, and its gradients take minutes on a CPU. A long, strided filter takes it minutes to
+compile.
 """
 
 import functools
@@ -14,13 +15,26 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgpuops._core import limits
 from jaxgpuops._core.choice import Setting
 from jaxgpuops.convolution.layer import Layer, Shape
 from jaxgpuops.filtering.boundary import extend
-from jaxgpuops.filtering.reference import UNROLLED_TAPS
+from jaxgpuops.filtering.reference import unrolling
 from pallas_kernels.team import sum_type
 
 NARROW_GROUP = 16  # Weights at a tap. Up to here, products that XLA fuses beat a matrix product.
+# XLA counts a convolution's products in a loop along each axis. This many turns take it 2 s.
+MOST_COUNTING_TURNS = 2**29
+
+
+def is_too_long_for_lax(role: str, layer: Layer) -> bool:
+    """Whether lax would be slow to compile this pass, or overflow cuDNN's 32-bit sizes."""
+    for axis in layer.axes:
+        own = {"y": axis, "x": axis.for_data(), "w": axis.for_filter()}[role]
+        turns = (a.taps * (a.outputs if a.stride * a.spread > 1 else 1) for a in (axis, own))
+        if max(turns) > MOST_COUNTING_TURNS or axis.extent >= 2**31:
+            return True
+    return False
 
 
 def compute(
@@ -36,6 +50,7 @@ def compute(
     by_lax = (
         jnp.issubdtype(dtype, np.inexact)
         and 1 <= len(layer.axes) <= 3
+        and not is_too_long_for_lax(role, layer)
         and not (groups_fail and (layer.groups > 1 or several_filters))
     )
     if by_lax and len(set(dtypes)) == 1:
@@ -100,15 +115,21 @@ def _windows(layer: Layer, x: jax.Array) -> Callable[[jax.Array], jax.Array]:
     whole = [(0, 0, 0)] * len(batch)
     # Cropped after it is padded, since a pad can't take away more than the array has.
     padding = [(max(a.low, 0), max(a.high, 0), a.spread - 1) for a in axes]
+    padded = *batch, *(a.extent for a in axes), x.shape[-1]
+    limits.check_elements("The reference's padded copy", padded, "use less padding or dilation")
     x = lax.pad(x, np.zeros((), x.dtype), [*whole, *padding, (0, 0, 0)])
     box = [*batch, *((a.outputs - 1) * a.stride + 1 for a in axes), x.shape[-1]]
     every = ..., *(slice(None, None, a.stride) for a in axes), slice(None)
+    is_long = any(a.extent >= 2**31 for a in axes)  # Padding makes that of a short axis too.
 
     def window(tap: jax.Array) -> jax.Array:
-        corner = [jnp.zeros_like(tap)] * x.ndim
-        for a, axis in reversed(list(enumerate(axes, len(batch)))):
-            tap, corner[a] = tap // axis.taps, tap % axis.taps * axis.dilation + max(-axis.low, 0)
-        met = lax.dynamic_slice(x, corner, box, allow_negative_indices=False)[every]
+        with jax.enable_x64(is_long or jax.config.jax_enable_x64):
+            tap = tap.astype(np.int64) if is_long else tap
+            corner = [jnp.zeros_like(tap)] * x.ndim
+            for a, axis in reversed(list(enumerate(axes, len(batch)))):
+                tap, place = tap // axis.taps, tap % axis.taps
+                corner[a] = place * axis.dilation + max(-axis.low, 0)
+            met = lax.dynamic_slice(x, corner, box, allow_negative_indices=False)[every]
         return met.reshape(*met.shape[:-1], layer.groups, layer.inputs)
 
     return window
@@ -140,7 +161,7 @@ def _forward(layer: Layer, shape: Shape, x: jax.Array, w: jax.Array) -> jax.Arra
         weights = lax.dynamic_index_in_dim(w, tap, w.ndim - 2, keepdims=False)
         return total + _contract(layer, window(tap)[..., None, :], weights, grouped)
 
-    unroll = taps if taps <= UNROLLED_TAPS else UNROLLED_TAPS // 4
+    unroll = unrolling([axis.taps for axis in layer.axes])
     y = lax.fori_loop(0, taps, add_tap, jnp.zeros(grouped, x.dtype), unroll=unroll)
     return y.reshape(*batch, *outputs, channels)
 

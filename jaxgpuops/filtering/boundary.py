@@ -4,14 +4,20 @@ Both use only slices and sums. A scatter would add in a different order on every
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgpuops._core import limits
 from pallas_kernels.filtering.problem import Window
 from pallas_kernels.team import sum_type
+
+# Under a filter of this many taps, a padded copy adds little to the time of the sums, while a
+# launch for each axis's margins would add seconds to the compilation.
+TAPS_WORTH_A_COPY = 4096
 
 
 def _period(x: jax.Array, axis: int, boundary: str) -> jax.Array:
@@ -36,18 +42,13 @@ def _outer_parts(x: jax.Array, axis: int, first: int, last: int) -> list[jax.Arr
     return [lax.slice_in_dim(x, a, b, axis=axis) for a, b in ((0, first), (size - last, size))]
 
 
-def _reach(window: Window) -> int:
-    """The margins repeat only elements this close to an end."""
-    return max(window.low, window.high) + 1
-
-
 def _margins(x: jax.Array, axis: int, window: Window) -> list[jax.Array]:
     """What lies before the data along an axis, and what lies after it."""
     low, high, boundary = window
     if boundary == "nearest" or x.shape[axis] == 1:
         first, last = _outer_parts(x, axis, 1, 1)
         return [jnp.repeat(first, low, axis), jnp.repeat(last, high, axis)]
-    x = ends(x, axis, _reach(window), _reach(window))
+    x = ends(x, axis, window.reach, window.reach)
     period = _period(x, axis, boundary)
     start = -low % period.shape[axis]
     end = start + low + x.shape[axis] + high
@@ -57,6 +58,8 @@ def _margins(x: jax.Array, axis: int, window: Window) -> list[jax.Array]:
 
 
 def extend(x: jax.Array, windows: Sequence[Window | None], fill: np.ndarray) -> jax.Array:
+    shape = [n + w.low + w.high if w else n for n, w in zip(x.shape, windows, strict=True)]
+    limits.check_elements("The extended copy of x", shape, "use a shorter filter or less padding")
     constant = [(0, 0, 0)] * x.ndim
     for axis, window in enumerate(windows):
         if window and window.repeats_data:
@@ -69,13 +72,17 @@ def extend(x: jax.Array, windows: Sequence[Window | None], fill: np.ndarray) -> 
 
 def add_margins(x: jax.Array, extended: jax.Array, axis: int, window: Window) -> jax.Array:
     """Adds the two margins of `extended` to the elements of `x` that they repeat."""
-    reach, size = _reach(window), x.shape[axis]
+    reach, size = window.reach, x.shape[axis]
     margins = _outer_parts(extended, axis, window.low, window.high)
     like = ends(x, axis, reach, reach).astype(extended.dtype)
     (sums,) = jax.linear_transpose(lambda x: _margins(x, axis, window), like)(margins)
     updated = (like + sums).astype(x.dtype)
     if size <= 2 * reach:
         return updated
+    if size >= 2**31:  # An update's index would need 64-bit types on.
+        first, last = _outer_parts(updated, axis, reach, reach)
+        middle = lax.slice_in_dim(x, reach, size - reach, axis=axis)
+        return lax.concatenate([first, middle, last], axis)
     # Two thin updates, which XLA makes in place if it can't fuse them with the reads before.
     x, updated = lax.optimization_barrier((x, updated))
     first, last = _outer_parts(updated, axis, reach, reach)
@@ -96,20 +103,30 @@ def data_cotangent(
     cotangent: jax.Array,
     windows: tuple[Window | None, ...],
     dtype: np.dtype,
+    taps: Any,
 ) -> jax.Array:
     """What reaches a filter's data itself, plus what reaches each margin that repeats it.
 
     spread(cotangent, windows, dtype=) is the full convolution with the filter, less those windows'
-    margins. Margins are thin, so computing them apart costs far less than a padded copy would.
+    margins. Margins are usually thin, so computing them apart costs far less than a padded copy
+    would. `taps` is the least that the filter applies for each element.
     """
-    result = spread(cotangent, windows, dtype=dtype)
     pending = {a: w for a, w in enumerate(windows) if w and w.repeats_data and (w.low or w.high)}
-    while pending:
+
+    def with_margins(cotangent: jax.Array) -> jax.Array:
         uncut = tuple(Window(0, 0) if a in pending else w for a, w in enumerate(windows))
-        axis, window = pending.popitem()
-        near_ends = ends(cotangent, axis, window.low, window.high)
-        strip = spread(near_ends, uncut, dtype=sum_type(dtype))  # Margins sum 16-bit floats too.
-        for other in pending.items():  # Corners count once, with the first axis that has them.
-            strip = fold(strip, *other)
-        result = add_margins(result, strip, axis, window)
+        return spread(cotangent, uncut, dtype=sum_type(dtype))  # Margins sum 16-bit floats too.
+
+    def folded(extended: jax.Array) -> jax.Array:
+        for axis, window in pending.items():
+            extended = fold(extended, axis, window)
+        return extended
+
+    if pending and isinstance(taps, int) and taps >= TAPS_WORTH_A_COPY:
+        return folded(with_margins(cotangent)).astype(dtype)
+    result = spread(cotangent, windows, dtype=dtype)
+    for axis, window in reversed(list(pending.items())):
+        strip = with_margins(ends(cotangent, axis, window.low, window.high))
+        del pending[axis]  # Corners count once, with the first axis that has them.
+        result = add_margins(result, folded(strip), axis, window)
     return result

@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 from jax.interpreters import ad
 
+from jaxgpuops._core import limits
 from jaxgpuops._core.choice import Setting
 from jaxgpuops._core.operation import Decision, Detour, Operation
 from jaxgpuops.filtering import boundary, fft, reference
@@ -50,6 +51,7 @@ def _result_types(
     x: Any, kernel: Any, *, windows: Windows, dtype: np.dtype, **_: Any
 ) -> list[jax.ShapeDtypeStruct]:
     shape = tuple(map(output_size, x.shape, kernel.shape, for_every_axis(windows, x)))
+    limits.check_elements("The filter's result", shape, 'use a smaller x or kernel, or mode="same"')
     return [jax.ShapeDtypeStruct(shape, dtype)]
 
 
@@ -161,7 +163,8 @@ def _transpose(
     result_type = np.dtype(dtype if as_complex else operand.dtype)
     if in_data:
         spread = functools.partial(_spread, operand, kernel, **params)
-        result = boundary.data_cotangent(spread, cotangent, windows, result_type)
+        reach = math.prod(window.reach for window in windows if window)
+        result = boundary.data_cotangent(spread, cotangent, windows, result_type, reach)
     else:
         params.update(windows=_summing(windows, operand, cotangent), fill=fill, dtype=result_type)
         (result,) = correlation(x, cotangent, **params)

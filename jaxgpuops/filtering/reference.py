@@ -18,6 +18,14 @@ from pallas_kernels.filtering.problem import ABSENT, Window, output_size
 UNROLLED_TAPS = 64  # Slices that XLA fuses into one pass. More are slow to compile.
 
 
+def unrolling(taps: Sequence[int]) -> int:
+    """The taps in one turn of a loop over a filter of this shape."""
+    if math.prod(taps) <= UNROLLED_TAPS:
+        return math.prod(taps)
+    # Each tap's corner takes a division for each axis, and many of those are slow to compile.
+    return UNROLLED_TAPS // 4 if sum(count > 1 for count in taps) <= 3 else 1
+
+
 def correlate(
     x: jax.Array, kernel: jax.Array, windows: Sequence[Window | None], fill: np.ndarray
 ) -> jax.Array:
@@ -60,5 +68,4 @@ def correlate(
     ):
         sums = lax.map(one_output, jnp.arange(output_count))
         return jnp.moveaxis(sums.reshape(outputs + sums.shape[1:]), range(len(sliding)), sliding)
-    unroll = tap_count if tap_count <= UNROLLED_TAPS else UNROLLED_TAPS // 4
-    return lax.fori_loop(0, tap_count, add_tap, jnp.zeros(shape, x.dtype), unroll=unroll)
+    return lax.fori_loop(0, tap_count, add_tap, jnp.zeros(shape, x.dtype), unroll=unrolling(taps))

@@ -152,7 +152,8 @@ def _transpose(
 
     dx = None
     if 0 not in cotangents[0].shape:
-        dx = boundary.data_cotangent(spread, cotangents[0], windows, x.aval.dtype)
+        reach = sum(window.reach for window in windows if window)
+        dx = boundary.data_cotangent(spread, cotangents[0], windows, x.aval.dtype, reach)
     return [dx, *[None] * len(filters)]
 
 

@@ -11,6 +11,8 @@ from pallas_kernels.convolution.problem import Problem
 from pallas_kernels.convolution.tiling import DirectTiling, RollingTiling, Tiling
 
 FINALISTS = 12  # The direct kernel's tiles for which every block and split is costed.
+MOST_SPATIAL_AXES = 12  # Each doubles the candidates and nests a loop. Twelve compile in 12 s.
+MOST_AXES = 61  # Of the data. A thread's tables have two more, and NumPy indexes with up to 63.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +27,14 @@ class Plan:
         products = cost.real_products(tiling.problem, tiling.tables)
         text = f"{tiling.policy}, tile {tile}, {products} products a turn"
         return text + (f", split {tiling.splits} ways" if tiling.splits > 1 else "")
+
+
+def unsupported(axes: int, spatial_axes: int) -> str | None:
+    if spatial_axes > MOST_SPATIAL_AXES:
+        return f"there are {spatial_axes} spatial axes, and the kernels take {MOST_SPATIAL_AXES}"
+    if axes > MOST_AXES:
+        return f"the data has {axes} axes with vmap's, and the kernels take {MOST_AXES}"
+    return None
 
 
 def _staged(tiling: DirectTiling, device: team.Device) -> DirectTiling | None:

@@ -40,6 +40,11 @@ class Axis(NamedTuple):
         return last - (self.size - 1) * self.spread
 
     @property
+    def extent(self) -> int:
+        """Of the spread data, with the padding that windows reach."""
+        return max(self.low, 0) + (self.size - 1) * self.spread + 1 + max(self.high, 0)
+
+    @property
     def extended(self) -> bool:
         return self.low > 0 or self.high > 0
 

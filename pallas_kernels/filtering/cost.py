@@ -4,6 +4,8 @@ Its constants are fitted to timings of a few hundred tilings on an H200.
 """
 
 import collections
+import dataclasses
+import functools
 import math
 
 import numpy as np
@@ -39,25 +41,29 @@ def registers(tiling: Tiling) -> int:
     return 24 + tiling.problem.sum_type.itemsize // 4 * (tiling.run * 5 // 4 + tiling.chunk // 2)
 
 
+@functools.lru_cache(maxsize=64)
+def _first_terms(tiling: Tiling) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Along each axis, the first output and the first tap of each thread in two warps."""
+    ranks = range(min(tiling.working_threads, 2 * team.WARP_SIZE))
+    outputs, tap_places = np.array(list(map(tiling.place_of, ranks))).swapaxes(0, 1)
+    return list(outputs.T), list((tap_places * tiling.chunk_shape).T)
+
+
 def bank_conflicts(tiling: Tiling) -> tuple[float, float]:
     """The passes that one warp's load takes from the footprint, and from the piece."""
     words = tiling.problem.sum_type.itemsize // 4
     lanes = team.WARP_SIZE // words  # A wide load serves only part of the warp in a pass.
-    ranks = range(min(tiling.working_threads, 2 * team.WARP_SIZE))
-    indices = []
-    for outputs, tap_place in map(tiling.place_of, ranks):
-        taps = [place * n for place, n in zip(tap_place, tiling.chunk_shape, strict=True)]
-        indices.append(tiling.scratch_indices(outputs, taps))
 
-    def passes(indices: tuple[int, ...]) -> float:
+    def passes(indices: list[int]) -> float:
         groups = [set(indices[i : i + lanes]) for i in range(0, len(indices), lanes)]
         busiest = [
             max(collections.Counter(i % (BANKS // words) for i in g).values()) for g in groups
         ]
         return sum(busiest) / len(busiest)
 
-    in_footprint, in_piece = zip(*indices, strict=True)
-    return passes(in_footprint), passes(in_piece)
+    terms = _first_terms(dataclasses.replace(tiling, row_padding=0))  # All paddings share these.
+    in_footprint, in_piece = tiling.scratch_indices(*terms)
+    return passes(in_footprint.tolist()), passes(in_piece.tolist())
 
 
 def _taps_visited(tiling: Tiling) -> list[float]:

@@ -31,6 +31,11 @@ class Window(NamedTuple):
     def repeats_data(self) -> bool:
         return self.boundary in REPEATING
 
+    @property
+    def reach(self) -> int:
+        """The margins repeat only elements this close to an end."""
+        return max(self.low, self.high) + 1
+
 
 @dataclasses.dataclass(frozen=True)
 class Axis:

@@ -15,6 +15,7 @@ from pallas_kernels.team.scratch import Allocation, Scratch, as_count
 WARPGROUP_SIZE = 128  # Mosaic launches whole warpgroups.
 USUAL_LANES = 256  # Enough warps to wait on memory together, and several teams to a core.
 WORKSPACE_BYTES = 2**31  # All the level-1 scratch of a launch, unless its policy counts the teams.
+MOST_TEAMS = 2**62  # A league rank is an int64, with room for a step past the last one.
 
 
 class _Auto(enum.Enum):
@@ -51,6 +52,11 @@ class TeamPolicy:
 
     def __post_init__(self) -> None:
         counts = {"league_size": as_count("league_size", self.league_size, 0)}
+        if counts["league_size"] > MOST_TEAMS:
+            raise ValueError(
+                f"league_size={self.league_size} is past the limit of 2**62; give each team more "
+                "work."
+            )
         for name, unset in ("team_size", AUTO), ("vector_length", AUTO), ("teams_in_flight", None):
             if (value := getattr(self, name)) is not unset:
                 counts[name] = as_count(name, value, 1)

@@ -18,9 +18,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgpuops._core import eager
 from jaxgpuops._core.choice import Implementation
 from jaxgpuops.imaging import arithmetic, gaussian
-from jaxgpuops.imaging.arguments import Job, as_integer, as_job, as_weights, per_axis
+from jaxgpuops.imaging.arguments import Job, as_integer, as_job, as_weights, per_axis, read_weights
 from jaxgpuops.imaging.arithmetic import Pass
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
 ]
 
 
+@eager.cached(input=eager.array, weights=read_weights)
 def correlate(
     input: Any,
     weights: Any,
@@ -56,6 +58,7 @@ def correlate(
     return _filter(job, job.axes(axes), weights, mode, origin, flip=False)
 
 
+@eager.cached(input=eager.array, weights=read_weights)
 def convolve(
     input: Any,
     weights: Any,
@@ -72,6 +75,7 @@ def convolve(
     return _filter(job, job.axes(axes), weights, mode, origin, flip=True)
 
 
+@eager.cached(input=eager.array, weights=read_weights)
 def correlate1d(
     input: Any,
     weights: Any,
@@ -88,6 +92,7 @@ def correlate1d(
     return _filter(job, (job.axis(axis),), weights, mode, origin, flip=False)
 
 
+@eager.cached(input=eager.array, weights=read_weights)
 def convolve1d(
     input: Any,
     weights: Any,
@@ -104,6 +109,7 @@ def convolve1d(
     return _filter(job, (job.axis(axis),), weights, mode, origin, flip=True)
 
 
+@eager.cached(input=eager.array)
 def gaussian_filter(
     input: Any,
     sigma: Any,
@@ -127,6 +133,7 @@ def gaussian_filter(
     return gaussian.smooth(job, job.axes(axes), sigma, order, mode, truncate, radius)
 
 
+@eager.cached(input=eager.array)
 def gaussian_filter1d(
     input: Any,
     sigma: Any,
@@ -145,6 +152,7 @@ def gaussian_filter1d(
     return gaussian.smooth(job, [job.axis(axis)], sigma, order, mode, truncate, radius)
 
 
+@eager.cached(input=eager.array)
 def gaussian_laplace(
     input: Any,
     sigma: Any,
@@ -167,6 +175,7 @@ def gaussian_laplace(
     return _sum_over_axes(job, axes, mode, derivative).astype(job.dtype)
 
 
+@eager.cached(input=eager.array)
 def gaussian_gradient_magnitude(
     input: Any,
     sigma: Any,
@@ -195,6 +204,7 @@ def gaussian_gradient_magnitude(
     )
 
 
+@eager.cached(input=eager.array)
 def uniform_filter(
     input: Any,
     size: Any = 3,
@@ -217,6 +227,7 @@ def uniform_filter(
     return arithmetic.means(job, windows)
 
 
+@eager.cached(input=eager.array)
 def uniform_filter1d(
     input: Any,
     size: int,
@@ -234,6 +245,7 @@ def uniform_filter1d(
     return arithmetic.means(job, {axis: job.window(axis, size, mode, origin)})
 
 
+@eager.cached(input=eager.array)
 def sobel(
     input: Any,
     axis: int = -1,
@@ -247,6 +259,7 @@ def sobel(
     return _edges(as_job(input, output, cval, implementation), axis, mode, [1, 2, 1])
 
 
+@eager.cached(input=eager.array)
 def prewitt(
     input: Any,
     axis: int = -1,
@@ -260,6 +273,7 @@ def prewitt(
     return _edges(as_job(input, output, cval, implementation), axis, mode, [1, 1, 1])
 
 
+@eager.cached(input=eager.array)
 def laplace(
     input: Any,
     output: Any = None,

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgpuops._core import eager
 from jaxgpuops._core.arguments import as_array, as_axes, as_fill, check_choice, product_type
 from jaxgpuops._core.choice import Implementation, check_implementation
 from jaxgpuops.filtering import api
@@ -31,6 +32,7 @@ _BOUNDARIES: dict[str, Boundary] = {
 }
 
 
+@eager.cached(in1=eager.array, in2=eager.array)
 def convolve(
     in1: Any,
     in2: Any,
@@ -58,6 +60,7 @@ def convolve(
     return api.convolve(in1, in2, mode, method=method, implementation=implementation)
 
 
+@eager.cached(in1=eager.array, in2=eager.array)
 def correlate(
     in1: Any,
     in2: Any,
@@ -71,6 +74,7 @@ def correlate(
     return convolve(in1, jnp.flip(in2.conj()), mode, method, implementation=implementation)
 
 
+@eager.cached(in1=eager.array, in2=eager.array)
 def convolve2d(
     in1: Any,
     in2: Any,
@@ -93,6 +97,7 @@ def convolve2d(
     return _filter2d(True, in1, in2, mode, boundary, fillvalue, implementation)
 
 
+@eager.cached(in1=eager.array, in2=eager.array)
 def correlate2d(
     in1: Any,
     in2: Any,
@@ -109,6 +114,7 @@ def correlate2d(
     return _filter2d(False, in1, in2, mode, boundary, fillvalue, implementation)
 
 
+@eager.cached(in1=eager.array, in2=eager.array)
 def fftconvolve(
     in1: Any,
     in2: Any,

@@ -29,6 +29,25 @@ def as_array(name: str, value: Any) -> jax.Array:
     return array
 
 
+def _clamp_wide(count: Any) -> Any:
+    """Clamps 64-bit integers on the host, which JAX would wrap around as it narrows them."""
+    if not isinstance(count, int | np.ndarray | np.integer):
+        return count
+    wide = np.asarray(count)
+    if wide.dtype.kind not in "iu" or wide.dtype.itemsize < 8:
+        return count
+    bits, widest = (64, np.int64) if jax.config.jax_enable_x64 else (32, np.int32)
+    return np.minimum(np.maximum(wide, 0), wide.dtype.type(2 ** (bits - 1) - 1)).astype(widest)
+
+
+def as_counts(name: str, value: Any) -> jax.Array:
+    """Integers that the caller will clamp."""
+    counts = as_array(name, jax.tree.map(_clamp_wide, value))
+    if counts.size and not jnp.issubdtype(counts.dtype, np.integer):
+        raise TypeError(f"{name} has dtype {counts.dtype}; pass integers.")
+    return counts
+
+
 def check_choice(name: str, value: Any, choices: Sequence[str | None]) -> None:
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(

@@ -3,29 +3,49 @@
 from typing import Any
 
 import jax
+
+# Lowering a kernel would import this, which adds a setting to the key of every jit cache. All that
+# was compiled before, and that kernel too, would then be compiled again.
+import jax.experimental.pallas.fuser
 import numpy as np
+from jax._src.array import ArrayImpl as ConcreteArray
 from jax._src.config import _check_vma as check_varying_axes
+from jax._src.config import disable_jit, trace_context
+from jax._src.core import trace_state_clean
 from jax._src.interpreters.mlir import ShapePolyLoweringState, lower_with_sharding_in_types
 from jax._src.lax.lax import _convert_element_type, canonicalize_precision
 from jax._src.lib import xla_client
 from jax._src.numpy.linalg import EighResult
 from jax._src.sharding_impls import GSPMDSharding, ShardingContext
+from jax._src.util import register_cache
 from jax.extend import backend
 
 __all__ = [
+    "ConcreteArray",
     "EighResult",
+    "JittedFunction",
     "canonicalize_precision",
     "check_varying_axes",
     "device_grid",
     "for_one_platform",
     "lower_with_sharding_in_types",
     "on_device_grid",
+    "register_cache",
+    "runs_eagerly",
+    "trace_context",
     "uses_shardy",
     "weakly_typed",
     "with_devices",
 ]
 
 _MANUAL, _REPLICATED = xla_client.OpSharding.Type.MANUAL, xla_client.OpSharding.Type.REPLICATED
+
+JittedFunction = type(jax.jit(abs))
+
+
+def runs_eagerly() -> bool:
+    """Whether a jitted function would be dispatched now, outside every transformation."""
+    return trace_state_clean() and not disable_jit.value
 
 
 def weakly_typed(x: Any) -> Any:

@@ -89,9 +89,11 @@ class Operation:
     # Whether `reference` also gets `setting`, to suit its method to where it will run.
     reference_takes_setting: bool = False
 
-    @functools.cached_property
-    def _primitive(self) -> Primitive:
+    _primitive: Primitive = dataclasses.field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
         primitive = OperationPrimitive(self)
+        object.__setattr__(self, "_primitive", primitive)
         primitive.def_impl(self._run_eagerly)
         primitive.def_abstract_eval(self._abstract_eval)
         batching.fancy_primitive_batchers[primitive] = self._batch
@@ -100,7 +102,6 @@ class Operation:
             ad.primitive_transposes[primitive] = self._transpose
         mlir.register_lowering(primitive, functools.partial(self._lower, False))
         mlir.register_lowering(primitive, functools.partial(self._lower, True), platform="cuda")
-        return primitive
 
     def __call__(
         self, *operands: jax.Array, implementation: Implementation, **params: Any

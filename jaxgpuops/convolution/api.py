@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from jaxgpuops._core import eager
 from jaxgpuops._core.arguments import as_array, check_choice, product_type
 from jaxgpuops._core.choice import Implementation, check_implementation
 from jaxgpuops.convolution import arguments
@@ -21,6 +22,7 @@ Padding = str | int | Sequence[int | Sequence[int]]
 _PADDINGS = "VALID", "SAME", "CAUSAL"
 
 
+@eager.cached(x=eager.array, w=eager.array, bias=eager.array)
 def conv(
     x: Any,
     w: Any,
@@ -80,6 +82,7 @@ def conv(
     return apply("y", layer, dtype, implementation, *operands.values())
 
 
+@eager.cached(y=eager.array, w=eager.array, bias=eager.array)
 def conv_transpose(
     y: Any,
     w: Any,

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgpuops._core import eager
 from jaxgpuops._core.arguments import check_choice
 from jaxgpuops._core.choice import Implementation, check_implementation
 from jaxgpuops._core.compat import EighResult
@@ -15,6 +16,7 @@ from jaxgpuops.eigen.arguments import as_matrices, as_sizes
 from jaxgpuops.eigen.primitive import eigendecomposition
 
 
+@eager.cached(a=eager.array, b=eager.array, sizes=eager.counts)
 def eigh(
     a: Any,
     UPLO: Literal["L", "U"] | None = None,
@@ -48,6 +50,7 @@ def eigh(
     return EighResult(*_decompose(a, b, sizes, subset_by_index, triangle, True, implementation))
 
 
+@eager.cached(a=eager.array, b=eager.array, sizes=eager.counts)
 def eigvalsh(
     a: Any,
     UPLO: Literal["L", "U"] | None = None,

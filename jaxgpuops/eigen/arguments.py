@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgpuops._core.arguments import as_array
+from jaxgpuops._core.arguments import as_array, as_counts
 
 
 def as_matrices(name: str, value: Any) -> jax.Array:
@@ -39,14 +39,8 @@ def as_sizes(value: Any, shape: tuple[int, ...]) -> jax.Array | None:
     """For matrices of `shape`: int32, of the batch's shape, and clamped to 0..n."""
     if value is None:
         return None
-    n = shape[-1]
-    if isinstance(value, int | np.ndarray | np.integer) and np.result_type(value) in ("i8", "u8"):
-        # JAX would wrap a large one around as it narrows it.
-        value = np.clip(value, 0, np.iinfo(np.int32).max)
-    sizes = as_array("sizes", value)
-    if sizes.size and not jnp.issubdtype(sizes.dtype, np.integer):
-        raise TypeError(f"sizes has dtype {sizes.dtype}; pass integers.")
+    sizes = as_counts("sizes", value)
     if sizes.dtype.itemsize < 4:
         sizes = sizes.astype(np.int32)
-    sizes = jnp.clip(sizes, 0, n).astype(np.int32)
+    sizes = jnp.clip(sizes, 0, shape[-1]).astype(np.int32)
     return jnp.broadcast_to(over_batch("sizes", sizes, shape[:-2]), shape[:-2])

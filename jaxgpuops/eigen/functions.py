@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgpuops._core import eager
 from jaxgpuops._core.arguments import as_array
 from jaxgpuops._core.choice import Implementation, check_implementation
 from jaxgpuops.eigen import frechet, scalar
@@ -17,6 +18,7 @@ from jaxgpuops.eigen.matrices import leading_square, leading_values, rounding_er
 from jaxgpuops.eigen.primitive import eigendecomposition
 
 
+@eager.cached(a=eager.array, floor=eager.array, sizes=eager.counts)
 def sqrtmh(
     a: Any, *, floor: Any = None, sizes: Any = None, implementation: Implementation = "auto"
 ) -> jax.Array:
@@ -33,6 +35,7 @@ def sqrtmh(
     return _of_positive(jnp.sqrt, a, {}, floor, sizes, implementation)
 
 
+@eager.cached(a=eager.array, floor=eager.array, sizes=eager.counts)
 def inv_sqrtmh(
     a: Any, *, floor: Any = None, sizes: Any = None, implementation: Implementation = "auto"
 ) -> jax.Array:
@@ -40,6 +43,7 @@ def inv_sqrtmh(
     return _of_positive(lax.rsqrt, a, {}, floor, sizes, implementation)
 
 
+@eager.cached(a=eager.array, floor=eager.array, sizes=eager.counts)
 def logmh(
     a: Any, *, floor: Any = None, sizes: Any = None, implementation: Implementation = "auto"
 ) -> jax.Array:
@@ -47,6 +51,7 @@ def logmh(
     return _of_positive(jnp.log, a, {}, floor, sizes, implementation)
 
 
+@eager.cached(a=eager.array, p=eager.array, floor=eager.array, sizes=eager.counts)
 def powmh(
     a: Any, p: Any, *, floor: Any = None, sizes: Any = None, implementation: Implementation = "auto"
 ) -> jax.Array:
@@ -57,18 +62,21 @@ def powmh(
     return _of_positive(scalar.power, a, {"p": p}, floor, sizes, implementation)
 
 
+@eager.cached(a=eager.array, sizes=eager.counts)
 def expmh(a: Any, *, sizes: Any = None, implementation: Implementation = "auto") -> jax.Array:
     """The exponential of each matrix. The arguments are `sqrtmh`'s."""
     a, sizes = _checked(a, sizes, implementation)
     return _built_in(jnp.exp, a, [], sizes, implementation)
 
 
+@eager.cached(a=eager.array, sizes=eager.counts)
 def project_psd(a: Any, *, sizes: Any = None, implementation: Implementation = "auto") -> jax.Array:
     """The nearest positive semidefinite matrix to each. The arguments are `sqrtmh`'s."""
     a, sizes = _checked(a, sizes, implementation)
     return _built_in(scalar.positive_part, a, [], sizes, implementation)
 
 
+@eager.cached(a=eager.array, args=eager.array, sizes=eager.counts)
 def funmh(
     a: Any,
     f: Callable[..., Any],

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxgpuops._core import eager
 from jaxgpuops._core.arguments import as_array, as_axes, as_fill, check_choice, product_type
 from jaxgpuops._core.choice import Implementation, check_implementation
 from jaxgpuops.filtering.method import Method
@@ -18,6 +19,7 @@ Mode = Literal["full", "same", "valid"]
 Boundary = Literal["constant", "nearest", "reflect", "mirror", "wrap"]
 
 
+@eager.cached(x=eager.array, kernel=eager.array)
 def correlate(
     x: Any,
     kernel: Any,
@@ -52,6 +54,7 @@ def correlate(
     return _filter(False, x, kernel, mode, *options)
 
 
+@eager.cached(x=eager.array, kernel=eager.array)
 def convolve(
     x: Any,
     kernel: Any,

@@ -3,13 +3,15 @@
 import dataclasses
 import operator
 import reprlib
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxgpuops._core import arguments
+from jaxgpuops._core import arguments, eager
 from jaxgpuops._core.choice import Implementation, check_implementation
+from jaxgpuops._core.compat import ConcreteArray
 from pallas_kernels import team
 from pallas_kernels.filtering.problem import Window
 
@@ -115,6 +117,13 @@ def as_weights(value: Any, rank: int) -> np.ndarray | jax.Array:
         )
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
     return weights if traced else np.asarray(value)
+
+
+def read_weights(value: Any, operands: list[Any]) -> Hashable:
+    """For `eager.cached`. Floats that filter floats can be traced, as their values set nothing."""
+    is_free = type(value) is np.ndarray or (type(value) is ConcreteArray and not value.committed)
+    floats = is_free and operands and value.dtype.kind == operands[0].dtype.kind == "f"
+    return (eager.array if floats else eager.static)(value, operands)
 
 
 def per_axis(name: str, value: Any, count: int) -> list[Any]:

@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgpuops._core.arguments import as_array, as_axes, as_fill
+from jaxgpuops._core import eager
+from jaxgpuops._core.arguments import as_array, as_axes, as_counts, as_fill
 from jaxgpuops._core.choice import Implementation, check_implementation
 from jaxgpuops.padding.primitive import masking
 
 
+@eager.cached(x=eager.array, lengths=eager.counts)
 def mask_padding(
     x: Any,
     lengths: Any,
@@ -53,16 +55,7 @@ def mask_padding(
 
 def _as_lengths(value: Any, x: jax.Array, axis: int) -> jax.Array:
     """As int32 or int64, clamped first wherever narrowing could wrap."""
-    widest = jax.dtypes.canonicalize_dtype(np.int64)
-
-    def clamped(leaf: Any) -> Any:
-        on_host = isinstance(leaf, int | np.ndarray | np.integer)
-        wide = on_host and np.asarray(leaf).dtype in (np.int64, np.uint64)
-        return np.clip(leaf, 0, np.iinfo(widest).max).astype(widest) if wide else leaf
-
-    lengths = as_array("lengths", jax.tree.map(clamped, value))
-    if lengths.size and not jnp.issubdtype(lengths.dtype, np.integer):
-        raise TypeError(f"lengths has dtype {lengths.dtype}; pass integers.")
+    lengths = as_counts("lengths", value)
     if lengths.ndim > axis or lengths.shape != x.shape[: lengths.ndim]:
         shapes = " or ".join(str(x.shape[:j]) for j in range(axis + 1))
         raise ValueError(
@@ -70,6 +63,7 @@ def _as_lengths(value: Any, x: jax.Array, axis: int) -> jax.Array:
             f"use shape {shapes}."
         )
     if lengths.dtype in (np.uint32, np.uint64):
+        widest = jax.dtypes.canonicalize_dtype(np.int64)
         largest = min(np.iinfo(widest).max, np.iinfo(lengths.dtype).max)
         return jnp.minimum(lengths, largest).astype(widest)
     return lengths if lengths.dtype == np.int64 else lengths.astype(np.int32)

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import lax
 
+from jaxgpuops._core import eager
 from jaxgpuops._core.arguments import as_array
 from jaxgpuops._core.choice import Implementation, check_implementation
 from jaxgpuops._core.sharding import call_moving_axes
@@ -16,6 +17,7 @@ from jaxgpuops.padding.layout import BlockedLayout, nesting_of, outer_axes_of, t
 from jaxgpuops.padding.primitive import zeroing
 
 
+@eager.cached(x=eager.array)
 def to_blocked(
     x: Any, layout: BlockedLayout, *, implementation: Implementation = "auto"
 ) -> jax.Array:
@@ -26,6 +28,7 @@ def to_blocked(
     return _reorder(_block, _checked("x", x, layout, "shape", implementation), layout)
 
 
+@eager.cached(y=eager.array)
 def from_blocked(
     y: Any, layout: BlockedLayout, *, implementation: Implementation = "auto"
 ) -> jax.Array:
@@ -36,6 +39,7 @@ def from_blocked(
     return _reorder(_unblock, _checked("y", y, layout, "physical_shape", implementation), layout)
 
 
+@eager.cached(y=eager.array)
 def zero_pad(
     y: Any, layout: BlockedLayout, *, implementation: Implementation = "auto"
 ) -> jax.Array:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxgpuops._core import fingerprint
 from pallas_kernels.padding.tail import Tail
 
 _NAMED_ORDERS = "ncdhw", "goidhw"
@@ -112,6 +113,9 @@ class BlockedLayout:
         """The outer extents in the tag's order, and then the inner blocks."""
         form, padded = parse(self.tag), self.padded_shape
         return tuple(padded[axis] // form.block_along(axis) for axis in form.outer) + form.block
+
+
+fingerprint.register(BlockedLayout, operator.attrgetter("tag", "shape"))
 
 
 def tails_of(layout: BlockedLayout) -> tuple[Tail, ...]:

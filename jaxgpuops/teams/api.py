@@ -1,8 +1,9 @@
 """`parallel_for` and `parallel_reduce`."""
 
 import dataclasses
+import operator
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -10,13 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import source_info_util
 
+from jaxgpuops._core import eager, fingerprint
 from jaxgpuops._core.choice import Implementation, check_implementation
 from jaxgpuops.teams import tracing
 from jaxgpuops.teams.member import Member, accumulate, check_unused, collective
 from jaxgpuops.teams.reducers import Reducer, Reduction, Sum, check_reducer
 from jaxgpuops.teams.refs import Ref
 from pallas_kernels.bodies.calls import call
-from pallas_kernels.team import TeamPolicy
+from pallas_kernels.team import Scratch, TeamPolicy
 
 source_info_util.register_exclusion(__file__)  # So that an error names the user's line.
 
@@ -25,7 +27,17 @@ source_info_util.register_exclusion(__file__)  # So that an error names the user
 PARTIAL_RESULTS = 4096
 JOINING_THREADS = 256
 
+_sizes_of = operator.attrgetter("league_size", "team_size", "vector_length", "teams_in_flight")
+fingerprint.register(TeamPolicy, lambda policy: (*_sizes_of(policy), *policy.scratch.items()))
+fingerprint.register(Scratch)
 
+
+def _read_shapes(out_shape: Any, operands: list[Any]) -> Hashable:
+    likes, structure = jax.tree.flatten(out_shape)
+    return structure, *[(x.shape, x.dtype) for x in likes]
+
+
+@eager.cached(inputs=eager.array, out_shape=_read_shapes)
 def parallel_for(
     body: Callable[..., Any],
     policy: TeamPolicy,
@@ -75,6 +87,7 @@ def parallel_for(
     return jax.tree.unflatten(structure, results)
 
 
+@eager.cached(inputs=eager.array)
 def parallel_reduce(
     body: Callable[..., Any],
     policy: TeamPolicy,

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgpuops._core import fingerprint
 from jaxgpuops._core.arguments import as_array, as_fill
 from pallas_kernels.bodies.rewrites import extreme
 from pallas_kernels.team import sum_type
@@ -106,6 +107,9 @@ def _leafwise(function: Callable[..., jax.Array]) -> Callable[[Any, Any], Any]:
 Sum: Reducer = _BuiltIn(_zero, _leafwise(jnp.add), name="Sum")
 Min: Reducer = _BuiltIn(lambda dtype: _extreme(dtype, True), _leafwise(jnp.minimum), name="Min")
 Max: Reducer = _BuiltIn(lambda dtype: _extreme(dtype, False), _leafwise(jnp.maximum), name="Max")
+
+fingerprint.register(_BuiltIn)
+fingerprint.register(Reducer, lambda r: fingerprint.fingerprint((r.identity, r.join, r.final)))
 
 
 def describe(values: Any) -> str:

@@ -206,6 +206,17 @@ def test_a_function_with_effects_has_no_fingerprint():
             fingerprint(f)
 
 
+def test_each_call_has_its_own_callbacks():
+    for seen in [], []:
+
+        def f(w, seen=seen):
+            jax.debug.callback(lambda _: seen.append(1), w)
+            return w
+
+        jax.block_until_ready(jgo.funmh(MATRICES, f))
+        assert seen
+
+
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 def test_a_mesh_may_come_and_go(axis_type):
     mesh, x = mesh_of(axis_type), np.stack([IMAGE] * 4)

@@ -10,7 +10,7 @@ import jax.experimental.pallas.fuser
 import numpy as np
 from jax._src.array import ArrayImpl as ConcreteArray
 from jax._src.config import _check_vma as check_varying_axes
-from jax._src.config import disable_jit, trace_context
+from jax._src.config import debug_infs, debug_nans, disable_jit, trace_context
 from jax._src.core import trace_state_clean
 from jax._src.interpreters.mlir import ShapePolyLoweringState, lower_with_sharding_in_types
 from jax._src.lax.lax import _convert_element_type, canonicalize_precision
@@ -44,8 +44,8 @@ JittedFunction = type(jax.jit(abs))
 
 
 def runs_eagerly() -> bool:
-    """Whether a jitted function would be dispatched now, outside every transformation."""
-    return trace_state_clean() and not disable_jit.value
+    """Whether this is outside every transformation, and no setting asks to see each step."""
+    return trace_state_clean() and not (disable_jit.value or debug_nans.value or debug_infs.value)
 
 
 def weakly_typed(x: Any) -> Any:

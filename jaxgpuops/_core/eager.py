@@ -100,7 +100,7 @@ def cached(**readers: Reader) -> Callable[[Function], Function]:
             given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
             in_order = itertools.chain(by_place, itertools.repeat(rest))
             operands: list[Any] = []
-            places = []
+            places: list[Any] = []
             for place, value in given.items():
                 read = by_name[place] if place in kwargs else next(in_order)
                 read(value, operands)

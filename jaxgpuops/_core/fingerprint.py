@@ -43,7 +43,7 @@ class Unknowable(Exception):
 
 
 def fingerprint(value: Any) -> Hashable:
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _SELF_EVIDENT:
         return value
     return kind, _CONTENTS.get(kind, _of_other)(value)

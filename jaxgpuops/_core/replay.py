@@ -24,8 +24,11 @@ def record(
     """A program and constants for which program(*constants, *operands) is function(*operands).
 
     None if a result is not computed: a program would copy an operand, or make a number an array.
+    None too if the call has effects, since its callbacks belong to this call alone.
     """
     traced, results = jax.make_jaxpr(function, return_shape=True)(*operands)
+    if traced.effects:
+        return None
     computed = {variable for equation in traced.jaxpr.eqns for variable in equation.outvars}
     if any(isinstance(x, Literal) or x not in computed for x in traced.jaxpr.outvars):
         return None

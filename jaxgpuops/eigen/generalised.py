@@ -28,7 +28,7 @@ def _eliminate(b: jax.Array, identity: jax.Array) -> jax.Array:
     x = identity
     for j in range(b.shape[-1]):
         pivot = b[..., j : j + 1, j : j + 1].real
-        factor = lax.rsqrt(jnp.where(pivot > 0, pivot, np.nan)).astype(b.dtype)
+        factor = lax.rsqrt(jnp.where(pivot > 0, pivot, -1)).astype(b.dtype)
         below = jnp.where(row > j, b[..., :, j : j + 1] * factor, 0)
         finished = x[..., j : j + 1, :] * factor
         b, x = b - below * adjoint(below), jnp.where(row == j, finished, x - below * finished)
@@ -45,7 +45,10 @@ def _inverse_factor(b: jax.Array, sizes: jax.Array | None) -> jax.Array:
         x = lax.linalg.triangular_solve(
             factor, identity + jnp.zeros_like(b), left_side=True, lower=True
         )
-    return jnp.where(jnp.isfinite(b).all((-2, -1), keepdims=True), x, np.nan)
+    finite = jnp.isfinite(b).all((-2, -1), keepdims=True)
+    # A NaN constant would trip jax_debug_nans, so here as in elimination it is the root of -1.
+    nan = jnp.sqrt(jnp.where(finite, 1, -1).astype(np.finfo(b.dtype).dtype))
+    return jnp.where(finite, x, nan.astype(x.dtype))
 
 
 @functools.partial(jax.jit, static_argnames="triangle")

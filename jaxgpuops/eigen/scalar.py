@@ -41,8 +41,10 @@ class Floored:
 
     def __call__(self, x: jax.Array, *parameters: jax.Array) -> jax.Array:
         *others, floor = parameters
-        # Selecting last keeps an infinite slope at the floor out of the derivative in x.
-        return jnp.where(x > floor, self.f(x, *others), self.f(floor, *others))
+        above = x > floor
+        # Selecting last keeps an infinite slope at the floor out of the derivative in x. The
+        # unused branch takes 1, where no f has a NaN for jax_debug_nans to find.
+        return jnp.where(above, self.f(jnp.where(above, x, 1), *others), self.f(floor, *others))
 
 
 def _reduces_a_scalar(jaxpr: Any) -> bool:

@@ -21,7 +21,15 @@ import numpy as np
 from jaxgpuops._core import eager
 from jaxgpuops._core.choice import Implementation
 from jaxgpuops.imaging import arithmetic, gaussian
-from jaxgpuops.imaging.arguments import Job, as_integer, as_job, as_weights, per_axis, read_weights
+from jaxgpuops.imaging.arguments import (
+    MOST_TAPS,
+    Job,
+    as_integer,
+    as_job,
+    as_weights,
+    per_axis,
+    read_weights,
+)
 from jaxgpuops.imaging.arithmetic import Pass
 
 __all__ = [
@@ -222,7 +230,7 @@ def uniform_filter(
     named = {"size": size, "mode": mode, "origin": origin}
     columns = [per_axis(name, value, len(axes)) for name, value in named.items()]
     for axis, size, mode, origin in zip(axes, *columns, strict=True):
-        if (size := as_integer("size", size, least=0)) > 1:
+        if (size := as_integer("size", size, least=0, most=MOST_TAPS)) > 1:
             windows[axis] = job.window(axis, size, mode, origin)
     return arithmetic.means(job, windows)
 
@@ -241,7 +249,7 @@ def uniform_filter1d(
 ) -> jax.Array:
     """The mean of `size` neighbours along one axis."""
     job = as_job(input, output, cval, implementation)
-    axis, size = job.axis(axis), as_integer("size", size, least=1)
+    axis, size = job.axis(axis), as_integer("size", size, least=1, most=MOST_TAPS)
     return arithmetic.means(job, {axis: job.window(axis, size, mode, origin)})
 
 

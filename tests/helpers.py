@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxgpuops as jgo
 from pallas_kernels import team
 
 # One worker runs all such tests. Each worker keeps the GPU memory that it has once used.
@@ -26,12 +27,13 @@ def launches(lowered):
 def run(f, *operands, implementation, **options):
     """Calls f and returns NumPy arrays, after checking which code its program holds."""
     operands = [jnp.asarray(x) for x in operands]
-    lowered = jax.jit(functools.partial(f, implementation=implementation, **options)).lower(
-        *operands
-    )
+    f = functools.partial(f, implementation=implementation, **options)
+    lowered = jax.jit(f).lower(*operands)
     on_gpu, interpreted = launches(lowered)
-    expects_gpu = implementation == "pallas" or (implementation == "auto" and team.present_device())
-    assert bool(on_gpu) == np.bool_(expects_gpu)
+    expects_gpu = implementation == "pallas"
+    if implementation == "auto" and team.present_device():  # Small problems get the reference.
+        expects_gpu = any(step.plan for step in jgo.explain(f, *operands))
+    assert bool(on_gpu) == expects_gpu
     assert interpreted == (implementation == "interpret")
     return jax.device_get(lowered.compile()(*operands))
 

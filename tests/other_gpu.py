@@ -1,5 +1,6 @@
-"""`python -m tests.other_gpu NAME` compiles every kernel as "auto" would on that GPU."""
+"""`python -m tests.other_gpu NAME` compiles every kernel for that GPU."""
 
+import functools
 import sys
 
 import jax
@@ -20,11 +21,16 @@ def own_kernel(x):
 
 
 def everything(x, small, large):
-    x = jgo.convolve(jgo.mask_padding(x, 77), small, "same")
-    x = jgo.zero_pad(jgo.ndimage.gaussian_filter(x, 1), jgo.BlockedLayout("A300a", (89_999,)))
+    kernel = {"implementation": "pallas"}  # These are too small for "auto" to take one.
+    x = jgo.convolve(jgo.mask_padding(x, 77, **kernel), small, "same", **kernel)
+    x = jgo.zero_pad(
+        jgo.ndimage.gaussian_filter(x, 1), jgo.BlockedLayout("A300a", (89_999,)), **kernel
+    )
     x = jgo.expmh(jgo.convolve(x, large, "same").reshape(-1, 3, 3))
     images, weights = x.reshape(25, 30, 30, 4).astype("bfloat16"), small[:4, :, None, None]
-    y, transpose = jax.vjp(jgo.conv, images, weights.astype("bfloat16"))
+    y, transpose = jax.vjp(
+        functools.partial(jgo.conv, **kernel), images, weights.astype("bfloat16")
+    )
     dense = jnp.tile(weights, (4, 1, 3, 4)).astype("bfloat16")  # Hopper's kernel would not compile.
     wide = [jgo.conv(y, dense, implementation=how) for how in ("auto", "pallas")]
     return jgo.eigh(x.reshape(-1, 20, 20)), transpose(y), wide, own_kernel(small)

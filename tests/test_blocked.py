@@ -131,6 +131,11 @@ def test_zero_pad_over_many_teams(seed, x64):
     check_zero_pad(layout, DTYPES[seed % len(DTYPES)], "pallas")
 
 
+def planned(layout, dtype):
+    y = jax.ShapeDtypeStruct(layout.physical_shape, dtype)
+    return jgo.explain(jgo.zero_pad, y, layout, implementation="pallas", device="H100")[0]
+
+
 @pytest.mark.parametrize(
     ("tag", "shape", "dtype", "kernel"),
     [
@@ -145,20 +150,14 @@ def test_zero_pad_over_many_teams(seed, x64):
 )
 def test_each_route(tag, shape, dtype, kernel, kernel_implementation):
     layout = jgo.BlockedLayout(tag, shape)
-    y = jax.ShapeDtypeStruct(layout.physical_shape, dtype)
-    assert jgo.explain(jgo.zero_pad, y, layout, device="H100")[0].kernel == kernel
+    assert planned(layout, dtype).kernel == kernel
     check_zero_pad(layout, dtype, kernel_implementation)
 
 
 def test_the_launch_does_not_grow_with_blocks_that_hold_no_padding():
     layouts = [jgo.BlockedLayout("nChw16c", (8, c, 56, 56)) for c in (3, 16003)]
-    few, many = (
-        jgo.explain(
-            jgo.zero_pad, jax.ShapeDtypeStruct(a.physical_shape, "float32"), a, device="H100"
-        )
-        for a in layouts
-    )
-    assert few[0].plan == many[0].plan
+    few, many = (planned(layout, "float32").plan for layout in layouts)
+    assert few == many
 
 
 def test_no_padding_launches_nothing(kernel_implementation):

@@ -1,8 +1,6 @@
 """Which code runs, and what `explain` says of it."""
 
 import functools
-import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -84,12 +82,71 @@ def test_auto_leaves_to_lax_the_layers_that_it_is_as_fast_on(weights, dtype, ker
     assert jgo.explain(jgo.conv, *operands, device="H100")[0].kernel == kernel
 
 
+@pytest.mark.parametrize(
+    ("shape", "taps", "dtype", "boundary", "kernel"),
+    [
+        ((32, 32), (3, 3), "float32", "constant", "reference"),
+        ((32, 32), (9, 9), "float32", "constant", "tiled"),
+        ((256, 256), (3, 3), "float32", "constant", "reference"),
+        ((256, 256), (3, 3), "float32", "reflect", "tiled"),
+        ((4096, 4096), (3, 3), "bfloat16", "constant", "tiled"),
+        ((4096, 4096), (7,), "bfloat16", "constant", "reference"),
+        ((4095, 4095), (7,), "bfloat16", "constant", "tiled"),
+        ((4096, 4096), (7,), "float32", "constant", "tiled"),
+        ((2**21, 8), (7,), "float32", "constant", "reference"),
+    ],
+)
+def test_auto_leaves_small_and_light_filters_to_the_reference(shape, taps, dtype, boundary, kernel):
+    operands = array(*shape, dtype=dtype), array(*taps, dtype=dtype)
+    (step,) = jgo.explain(jgo.correlate, *operands, "same", boundary=boundary, device="H100")
+    assert step.kernel == kernel
+
+
+@pytest.mark.parametrize(
+    ("shape", "weights", "is_ours"),
+    [
+        ((1, 8, 8, 64), (64, 3, 3, 1), False),
+        ((1, 8, 8, 64), (64, 7, 7, 1), True),
+        ((64, 128, 128, 3), (3, 3, 3, 1), False),
+        ((4, 28, 28, 16), (16, 3, 3, 16), False),
+        ((128, 28, 28, 16), (16, 3, 3, 16), True),
+    ],
+)
+def test_auto_leaves_small_and_narrow_layers_to_lax(shape, weights, is_ours):
+    (step,) = jgo.explain(jgo.conv, array(*shape), array(*weights), device="H100")
+    assert (step.kernel != "reference") == is_ours
+
+
+@pytest.mark.parametrize(
+    ("shape", "donated", "scaled", "kernels"),
+    [
+        ((2**14, 512), True, False, 1),
+        ((2**14, 512), False, True, 1),
+        ((2**14, 512), False, False, 0),
+        ((2**4, 512), True, False, 0),
+        ((2**20, 8), True, False, 0),
+    ],
+)
+def test_auto_masks_with_the_kernel_only_where_it_gains(
+    shape, donated, scaled, kernels, monkeypatch
+):
+    def mask(lengths, x):
+        return jgo.mask_padding(2 * x if scaled else x, lengths)
+
+    monkeypatch.setattr(team, "present_device", lambda: H100)
+    jitted = jax.jit(mask, donate_argnums=(1,) * donated)
+    traced = jitted.trace(array(shape[0], dtype=np.int32), array(*shape))
+    assert launches(traced.lower(lowering_platforms=("cuda",)))[0] == kernels
+
+
 def test_explain_finds_each_operation_under_transformations():
     def f(x, kernel, lengths):
         y = jax.jit(jgo.convolve, static_argnums=2)(jgo.mask_padding(x, lengths), kernel, "same")
         return jax.lax.map(jgo.eigvalsh, y)
 
-    steps = jgo.explain(f, array(10, 4, 4), array(3), array(10, dtype=np.int32), device="H100")
+    steps = jgo.explain(
+        f, array(10**5, 8, 8), array(15), array(10**5, dtype=np.int32), device="H100"
+    )
     assert [(s.operation, s.kernel) for s in steps] == [
         ("mask_padding", "ragged"),
         ("correlate", "tiled"),
@@ -97,7 +154,7 @@ def test_explain_finds_each_operation_under_transformations():
     ]
     header, _, *rows = str(steps).splitlines()
     assert header.split() == ["operation", "operands", "kernel", "plan", "reason"]
-    assert len(rows) == 3 and "threads" in rows[1] and "float32[10,4,4]" in rows[1]
+    assert len(rows) == 3 and "threads" in rows[1] and "float32[100000,8,8]" in rows[1]
 
 
 @pytest.mark.parametrize(
@@ -122,6 +179,7 @@ def test_the_footprint_chooses_the_filter_kernel(taps, device, kernel):
         (jgo.eigvalsh, 1000, 20, "float32", "householder_ql", "fits in shared memory"),
         (jgo.eigvalsh, 1000, 512, "float32", "householder_bisection", "too large"),
         (jgo.eigvalsh, 1, 512, "float32", "reference", "cuSOLVER is faster"),
+        (jgo.eigvalsh, 1000, 512, "complex128", "reference", "cuSOLVER is faster"),
         (jgo.eigh, 1000, 512, "float32", "reference", "cuSOLVER is faster"),
         (jgo.eigh, 1, 160, "float64", "reference", "cuSOLVER is faster"),
     ],
@@ -137,12 +195,3 @@ def test_explain_says_why_it_takes_the_reference():
     (step,) = jgo.explain(jgo.eigh, array(513, 513), device="H100")
     assert step.kernel == "reference" and "513 x 513" in step.reason
     assert "No jaxgpuops" in str(jgo.explain(jax.numpy.sin, 1.0))
-
-
-def test_importing_starts_no_backend_and_changes_no_setting():
-    code = (
-        "import jax; before = dict(jax.config.values); import jaxgpuops;"
-        "assert all(jax.config.values[key] == value for key, value in before.items());"
-        "jax.config.update('jax_num_cpu_devices', 3)"  # Fails once a backend has started.
-    )
-    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

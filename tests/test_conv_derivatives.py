@@ -61,7 +61,7 @@ def test_every_pass_of_a_third_derivative_has_a_kernel():
 
     def third(x, w):
         def loss(arrays):
-            return jnp.sin(jgo.conv(*arrays, **LAYER.options)).sum()
+            return jnp.sin(jgo.conv(*arrays, **LAYER.options, implementation="pallas")).sum()
 
         def squared_gradient(f):
             return lambda arrays: sum((g * g).sum() for g in jax.grad(f)(arrays))

@@ -78,6 +78,8 @@ BAD_CALLS = [
     (lambda: ndimage.gaussian_filter1d(X, -1), ValueError, "sigma=-1.*0 or more"),
     (lambda: ndimage.gaussian_filter(X, np.nan), ValueError, "sigma=nan"),
     (lambda: ndimage.gaussian_filter(X, 1, radius=-2), ValueError, "radius=-2"),
+    (lambda: ndimage.gaussian_filter(X, 1, radius=2**31), ValueError, "radius=2147483648.*at most"),
+    (lambda: ndimage.uniform_filter(X, 2**31), ValueError, "size=2147483648.*at most"),
     (lambda: ndimage.gaussian_filter(X, 1, truncate=-1), ValueError, "truncate=-1"),
     (lambda: jax.jit(ndimage.gaussian_filter)(X, 1.0), ValueError, "sigma is traced.*radius"),
     (lambda: jgo.conv(X, WEIGHTS), ValueError, r"x has shape \(4, 5\).*\(N, \*spatial"),

@@ -83,6 +83,6 @@ def test_short_filters_share_a_launch(shape, sigma, launches):
 def test_fused_and_single_passes_in_one_plan(sigma, kernel_implementation):
     x = np.random.default_rng(0).standard_normal((6, 9, 20), np.float32)
     smooth = functools.partial(jgo.ndimage.gaussian_filter, sigma=sigma)
-    assert "+" in jgo.explain(smooth, x, device="H100")[0].kernel
+    assert "+" in jgo.explain(smooth, x, implementation="pallas", device="H100")[0].kernel
     result = run(smooth, x, implementation=kernel_implementation)
     np.testing.assert_allclose(result, scipy.ndimage.gaussian_filter(x, sigma), atol=1e-6)

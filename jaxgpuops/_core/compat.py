@@ -19,6 +19,7 @@ from jax._src.numpy.linalg import EighResult
 from jax._src.sharding_impls import GSPMDSharding, ShardingContext
 from jax._src.util import register_cache
 from jax.extend import backend
+from jax.extend.mlir import ir
 
 __all__ = [
     "ConcreteArray",
@@ -28,6 +29,7 @@ __all__ = [
     "check_varying_axes",
     "device_grid",
     "for_one_platform",
+    "is_kept_by_caller",
     "lower_with_sharding_in_types",
     "on_device_grid",
     "register_cache",
@@ -66,6 +68,18 @@ def for_one_platform(ctx: Any, platform: str) -> Any:
         lowering_cache={},
     )
     return ctx.replace(module_context=module, platforms=None, dim_var_values=())
+
+
+def is_kept_by_caller(value: Any) -> bool:
+    """Whether a lowered value is an argument of the whole program, and not a donated one."""
+    if not isinstance(value.owner, ir.Block):
+        return False
+    function: Any = value.owner.owner.attributes
+    if "sym_name" not in function or function["sym_name"].value != "main":
+        return False
+    place = ir.BlockArgument(value).arg_number
+    attributes = function["arg_attrs"][place] if "arg_attrs" in function else ()
+    return "tf.aliasing_output" not in attributes and "jax.buffer_donor" not in attributes
 
 
 def uses_shardy() -> bool:

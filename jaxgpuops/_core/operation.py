@@ -88,6 +88,10 @@ class Operation:
     interprets: bool = False
     # Whether `reference` also gets `setting`, to suit its method to where it will run.
     reference_takes_setting: bool = False
+    # Whether what `slower` leaves to the reference goes on to cuDNN.
+    calls_cudnn: bool = False
+    # Whether the kernel overwrites the first operand, and so gains nothing if XLA must copy that.
+    in_place: bool = False
 
     _primitive: Primitive = dataclasses.field(init=False, repr=False)
 
@@ -100,8 +104,10 @@ class Operation:
         ad.primitive_jvps[primitive] = self._differentiate
         if self.transpose:
             ad.primitive_transposes[primitive] = self._transpose
-        mlir.register_lowering(primitive, functools.partial(self._lower, False))
-        mlir.register_lowering(primitive, functools.partial(self._lower, True), platform="cuda")
+        for platform in None, "cuda":
+            lower = functools.partial(self._lower, platform == "cuda")
+            # A cached rule would see stand-ins for its operands, and not where they come from.
+            mlir.register_lowering(primitive, lower, platform, cacheable=not self.in_place)
 
     def __call__(
         self, *operands: jax.Array, implementation: Implementation, **params: Any
@@ -236,6 +242,8 @@ class Operation:
             partitioned=sharding.is_partitioned(module.axis_context),
             calls_back=not exporting and not division.is_called_back(module.axis_context),
         )
+        if self.in_place and implementation == "auto" and compat.is_kept_by_caller(operands[0]):
+            implementation = "reference"
         if cut := self.divide(setting, ctx.avals_in, implementation, **params):
             params["implementation"] = implementation
             if cut.summed and not self._is_left_to_cudnn(setting, ctx.avals_in, **params):
@@ -259,7 +267,7 @@ class Operation:
         """It is fast only in the operands' own type, so there each shard rounds, as in lax."""
         if implementation != "auto" or setting.platform != "cuda" or not setting.device:
             return False
-        return bool(self.slower(setting.device, *operands, **params))
+        return self.calls_cudnn and bool(self.slower(setting.device, *operands, **params))
 
     def _lower_shards(self, cut: division.Division, ctx: Any, operands: Any, **params: Any) -> Any:
         """Each shard is this operation again, and so gets a plan for its own size."""

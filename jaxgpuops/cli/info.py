@@ -42,7 +42,9 @@ def run() -> None:
         "eigh, 3 x 3": jgo.explain(jgo.eigh, array(10**6, 3, 3)),
         "eigh, 32 x 32": jgo.explain(jgo.eigh, array(10**4, 32, 32)),
         "eigh, 300 x 300": jgo.explain(jgo.eigh, array(100, 300, 300)),
-        "mask_padding": jgo.explain(jgo.mask_padding, array(64, 1024), array(64, dtype=np.int32)),
+        "mask_padding": jgo.explain(
+            jgo.mask_padding, array(64, 1024, 512), array(64, dtype=np.int32)
+        ),
     }
     print(", ".join(f"{name} {version}" for name, version in versions().items()))
     print(_describe_device(), end="\n\n")

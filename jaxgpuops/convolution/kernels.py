@@ -21,8 +21,6 @@ from pallas_kernels.dense import plan as dense
 from pallas_kernels.dense.problem import Problem
 from pallas_kernels.dense.tiling import GradientTiling
 
-WIDEST_GROUP = 32 * 32  # Weights at a tap. cuDNN takes 3 times as long at 24 x 24, and ties at 48.
-
 
 @dataclasses.dataclass(frozen=True)
 class Pass:
@@ -30,32 +28,6 @@ class Pass:
     layer: Layer
     arrays: Mapping[str, Any]  # "x", "w" and "y". The result is only a shape and a type.
     bias: Any = None
-
-    def slower(self, device: team.Device) -> str | None:
-        """Why "auto" should leave this pass to lax, if it should."""
-        layer, width = self.layer, self.layer.inputs * self.layer.outputs
-        if not jnp.issubdtype(self.arrays[self.role].dtype, np.inexact) or width == 1:
-            return None
-        if layer.groups == 1:
-            problem = self.dense_problem() if team.Target(device).has_tensor_cores else None
-            if problem and dense.takes(problem):
-                return dense.why_slower(problem)
-            return "lax is faster on a dense layer that our tensor-core kernels don't take"
-        if width > WIDEST_GROUP or self._has_tensor_core_groups():
-            return "lax is faster on groups of this width"
-        return None
-
-    def _has_tensor_core_groups(self) -> bool:
-        """cuDNN has fast kernels for these groups alone, and takes 2 to 20 times ours on others."""
-        layer, dtype = self.layer, self.arrays[self.role].dtype
-        strided = any(axis.stride > 1 for axis in layer.axes)
-        widths = (16, 32) if strided else (8, 16, 32)
-        if layer.inputs != layer.outputs or layer.inputs not in widths:
-            return False
-        halves = all(array.dtype == dtype and dtype.itemsize == 2 for array in self.arrays.values())
-        if self.role == "w":
-            return halves and all(axis.dilation == 1 for axis in layer.axes)
-        return halves or (dtype == np.float32 and lax.Precision.HIGHEST not in layer.precision)
 
     def dense_problem(self) -> Problem | None:
         """If this is one product of matrices, in a precision that tensor cores may use."""

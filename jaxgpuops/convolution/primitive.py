@@ -18,6 +18,7 @@ from jaxgpuops._core.choice import Implementation, Setting
 from jaxgpuops._core.operation import Operation
 from jaxgpuops.convolution import kernels, reference
 from jaxgpuops.convolution.layer import Layer
+from jaxgpuops.convolution.slower import why_slower
 from jaxgpuops.filtering import boundary
 from pallas_kernels import team
 from pallas_kernels.convolution.plan import unsupported
@@ -70,12 +71,6 @@ def _pass(role: str, operands: Sequence[Any], params: Mapping[str, Any]) -> kern
     return kernels.Pass(
         role, params["layer"], {**_known(role, operands), role: result}, *operands[2:]
     )
-
-
-def _slower(role: str, device: team.Device, *operands: Any, **params: Any) -> str | None:
-    if reference.is_too_long_for_lax(role, params["layer"]):
-        return None
-    return _pass(role, operands, params).slower(device)
 
 
 def _jvp(
@@ -167,11 +162,14 @@ def _operation(name: str, role: str) -> Operation:
             _pass(role, operands, params).run(plan, target)
         ],
         unsupported=lambda data, *_, layer, **__: unsupported(data.ndim, len(layer.axes)),
-        slower=functools.partial(_slower, role),
+        slower=lambda device, *operands, **params: why_slower(
+            _pass(role, operands, params), device
+        ),
         jvp=functools.partial(_jvp, role),
         transpose=functools.partial(_transpose, role),
         broadcasts=True,
         reference_takes_setting=True,
+        calls_cudnn=True,
     )
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from jaxgpuops._core.choice import Setting
 from jaxgpuops._core.operation import Decision
 from jaxgpuops.filtering import fft
+from jaxgpuops.filtering.reference import UNROLLED_TAPS
 from pallas_kernels.filtering import cost
 from pallas_kernels.filtering.plan import Plan
 from pallas_kernels.filtering.problem import Window, output_size
@@ -33,7 +34,10 @@ def _fft_time(on_cpu: bool, transformed_bytes: int, lengths: Sequence[int]) -> f
 
 
 def _reference_time(on_cpu: bool, taps: int, result_bytes: int) -> float:
-    return 1e-5 * taps * result_bytes if on_cpu else taps * (0.5 + 2e-7 * result_bytes)
+    if on_cpu:
+        return 1e-5 * taps * result_bytes
+    launches = 0.5 * taps if taps > UNROLLED_TAPS else 0
+    return launches + 2e-7 * taps * result_bytes
 
 
 def why_fft(

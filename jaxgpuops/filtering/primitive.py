@@ -21,6 +21,7 @@ from jaxgpuops._core.choice import Setting
 from jaxgpuops._core.operation import Decision, Detour, Operation
 from jaxgpuops.filtering import boundary, fft, reference
 from jaxgpuops.filtering.method import Method, why_fft
+from jaxgpuops.filtering.slower import why_slower
 from pallas_kernels import team
 from pallas_kernels.filtering import global_memory, tiled
 from pallas_kernels.filtering.plan import Plan, plan
@@ -183,6 +184,9 @@ correlation = Operation(
     transpose=_transpose,
     summed_axes=_summed_axes,
     lax_gathers=lambda *operands, method, **_: method != "direct",
+    slower=lambda device, x, kernel, *, windows, **_: why_slower(
+        x, kernel, for_every_axis(windows, x)
+    ),
     detour=_detour,
     broadcasts=True,
 )

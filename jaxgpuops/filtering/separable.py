@@ -25,6 +25,7 @@ from jaxgpuops.filtering.primitive import (
     correlation,
     for_every_axis,
 )
+from jaxgpuops.filtering.slower import why_slower_in_passes
 from pallas_kernels import team
 from pallas_kernels.filtering.problem import Window, output_size
 from pallas_kernels.separable import fused
@@ -166,5 +167,8 @@ _operation = Operation(
     kernel=_kernel,
     jvp=_jvp,
     transpose=_transpose,
+    slower=lambda device, x, *filters, windows, **_: why_slower_in_passes(
+        x, _outer_shape(filters), for_every_axis(windows, x)
+    ),
     broadcasts=True,
 )

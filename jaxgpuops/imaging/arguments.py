@@ -22,6 +22,8 @@ _BOUNDARIES = {
     "grid-wrap": "wrap",
 }
 
+MOST_TAPS = 2**30  # Along an axis, of weights that are made on the host: 8 GiB.
+
 
 @dataclasses.dataclass(frozen=True)
 class Job:
@@ -93,7 +95,7 @@ def as_job(input: Any, output: Any, cval: Any, implementation: Implementation) -
     return job.to_complex() if team.is_complex(image.dtype) else job
 
 
-def as_integer(name: str, value: Any, least: int | None = None) -> int:
+def as_integer(name: str, value: Any, least: int | None = None, most: int | None = None) -> int:
     try:  # SciPy takes a size such as 3.0.
         is_whole = isinstance(value, float) and value.is_integer()
         number = int(value) if is_whole else operator.index(value)
@@ -103,6 +105,8 @@ def as_integer(name: str, value: Any, least: int | None = None) -> int:
         ) from None
     if least is not None and number < least:
         raise ValueError(f"{name}={value!r} is too small; use {least} or more.")
+    if most is not None and number > most:
+        raise ValueError(f"{name}={value!r} is too large; use at most {most}.")
     return number
 
 

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgpuops.imaging.arguments import Job, as_integer, per_axis
+from jaxgpuops.imaging.arguments import MOST_TAPS, Job, as_integer, per_axis
 from jaxgpuops.imaging.arithmetic import Pass, float_type, in_turn
 
 LEAST_SIGMA = 1e-15  # SciPy leaves an axis alone up to here, whatever the order.
-MOST_RADIUS = 2**29
+MOST_RADIUS = MOST_TAPS // 2
 
 
 def _as_size(name: str, value: Any) -> float:
@@ -66,7 +66,7 @@ def smooth(
     passes, averages = [], True
     for axis, sigma, order, mode, radius in zip(axes, *columns, strict=True):
         order = as_integer("order", order, least=0)
-        radius = None if radius is None else as_integer("radius", radius, least=0)
+        radius = None if radius is None else as_integer("radius", radius, least=0, most=MOST_RADIUS)
         if isinstance(sigma, jax.core.Tracer):
             weights = _traced_weights(job, sigma, order, radius)
         elif (sigma := _as_size("sigma", sigma)) > LEAST_SIGMA:

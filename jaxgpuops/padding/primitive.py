@@ -16,6 +16,7 @@ from jaxgpuops._core.operation import Operation
 from jaxgpuops._core.sharding import shard_batch_like
 from jaxgpuops.padding import reference
 from jaxgpuops.padding.bits import as_bits, from_bits, has_whole_bytes
+from jaxgpuops.padding.slower import why_slower, why_slower_ragged
 from pallas_kernels import team
 from pallas_kernels.padding import blocked, blocked_plan, ragged, ragged_plan
 from pallas_kernels.padding.tail import Tail
@@ -83,10 +84,12 @@ masking = Operation(
     reference=reference.mask,
     plan=lambda target, x, *_, axis: ragged_plan.plan(x, axis % x.ndim),
     kernel=_mask,
+    slower=lambda device, x, *_, axis: why_slower_ragged(x, axis),
     jvp=_jvp,
     transpose=_transpose,
     unsupported=_unsupported,
     keeps_sharding=True,
+    in_place=True,
 )
 
 zeroing: Operation = Operation(
@@ -96,8 +99,10 @@ zeroing: Operation = Operation(
     reference=reference.zero_blocked,
     plan=lambda target, y, tails: blocked_plan.plan(y, tails),
     kernel=_zero,
+    slower=lambda device, y, tails: why_slower(y),
     jvp=lambda y, tangent, **params: (zeroing(*y, **params), zeroing(*tangent, **params)),
     transpose=lambda cotangent, y, **params: zeroing(*cotangent, **params),
     unsupported=_unsupported,
     keeps_sharding=True,
+    in_place=True,
 )

@@ -189,10 +189,10 @@ def why_slower(
     if isinstance(plan, LanePlan):
         return None
     if plan.layout.in_workspace:
-        if vectors:
+        if vectors or (dtype.kind == "c" and n * n * dtype.itemsize >= 2**20):
             return "cuSOLVER is faster on matrices that are too large for shared memory"
         slower = batch < n // 8
-    elif vectors and dtype == np.float64:
+    elif vectors and (dtype == np.float64 or (dtype == np.complex128 and n <= 64)):
         # It has one fast route for a single matrix, and another for a batch up to n = 128.
         slower = batch == 1 if n > 128 else n >= 60 and 1 < batch <= n // 5
     else:

@@ -1,0 +1,82 @@
+"""The passes that "auto" leaves to lax, since cuDNN measured faster on them on an H200."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgpuops.convolution.kernels import Pass
+from jaxgpuops.convolution.reference import is_too_long_for_lax
+from pallas_kernels import team
+from pallas_kernels.dense import plan as dense
+
+WIDEST_GROUP = 32 * 32  # Weights at a tap. cuDNN takes 3 times as long at 24 x 24, and ties at 48.
+# Below these a pass takes a few microseconds, of which a second launch or a padded copy is much.
+FEWEST_POSITIONS = 2**10
+FEWEST_NARROW_POSITIONS = 2**16
+FEWEST_DEPTHWISE_RESULTS = 2**19
+
+
+def why_slower(job: Pass, device: team.Device) -> str | None:
+    layer, width = job.layer, job.layer.inputs * job.layer.outputs
+    is_float = jnp.issubdtype(job.arrays[job.role].dtype, np.inexact)
+    if not is_float or is_too_long_for_lax(job.role, layer):
+        return None
+    if width == 1:
+        return _why_slower_depthwise(job)
+    if layer.groups == 1:
+        problem = job.dense_problem() if team.Target(device).has_tensor_cores else None
+        if problem and dense.takes(problem):
+            return dense.why_slower(problem) or _why_slower_narrow(job)
+        return "lax is faster on a dense layer that our tensor-core kernels don't take"
+    if width > WIDEST_GROUP or _has_tensor_core_groups(job):
+        return "lax is faster on groups of this width"
+    return None
+
+
+def _positions(job: Pass) -> int:
+    return math.prod(job.arrays["y"].shape[:-1])
+
+
+def _why_slower_depthwise(job: Pass) -> str | None:
+    """cuDNN has good kernels for plain filters of up to 5 x 5."""
+    layer, dtype = job.layer, job.arrays[job.role].dtype
+    plain = all(
+        a.stride == a.dilation == a.spread == 1 and a.taps <= 5 and not a.repeats_data
+        for a in layer.axes
+    )
+    one_filter = math.prod(layer.batch_shape("w", job.arrays["w"])) == 1
+    if not (plain and one_filter and len(layer.axes) == 2 and dtype.itemsize <= 4):
+        return None
+    if job.role == "w":
+        small = _positions(job) < FEWEST_POSITIONS
+    elif layer.groups < 8:  # We take up to 1.8 times as long.
+        return "lax is faster on so few channels, which make narrow loads"
+    else:
+        fast = job.role == "y" and dtype == np.float32 and all(a.taps <= 3 for a in layer.axes)
+        small = fast and _positions(job) * layer.groups < FEWEST_DEPTHWISE_RESULTS
+    return "lax is faster on so small a layer" if small else None
+
+
+def _why_slower_narrow(job: Pass) -> str | None:
+    """Channels that don't fill a row of the tensor cores' operands."""
+    layer = job.layer
+    if min(layer.inputs, layer.outputs) * job.arrays["x"].dtype.itemsize >= 128:
+        return None
+    strided = any(axis.stride > 1 for axis in layer.axes)  # cuDNN is slow on those.
+    fewest = FEWEST_POSITIONS if job.role == "w" or strided else FEWEST_NARROW_POSITIONS
+    return "lax is faster on a small layer of few channels" if _positions(job) < fewest else None
+
+
+def _has_tensor_core_groups(job: Pass) -> bool:
+    """cuDNN has fast kernels for these groups alone, and takes 2 to 20 times ours on others."""
+    layer, dtype = job.layer, job.arrays[job.role].dtype
+    strided = any(axis.stride > 1 for axis in layer.axes)
+    widths = (16, 32) if strided else (8, 16, 32)
+    if layer.inputs != layer.outputs or layer.inputs not in widths:
+        return False
+    halves = all(array.dtype == dtype and dtype.itemsize == 2 for array in job.arrays.values())
+    if job.role == "w":
+        return halves and all(axis.dilation == 1 for axis in layer.axes)
+    return halves or (dtype == np.float32 and lax.Precision.HIGHEST not in layer.precision)

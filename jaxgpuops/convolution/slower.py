@@ -13,9 +13,13 @@ from pallas_kernels.dense import plan as dense
 
 WIDEST_GROUP = 32 * 32  # Weights at a tap. cuDNN takes 3 times as long at 24 x 24, and ties at 48.
 # Below these a pass takes a few microseconds, of which a second launch or a padded copy is much.
-FEWEST_POSITIONS = 2**10
-FEWEST_NARROW_POSITIONS = 2**16
+FEWEST_POSITIONS = 2**15
+FEWEST_STRIDED_POSITIONS = 2**13
+FEWEST_TERMS = 2**11  # In each sum of a weight gradient.
+FEWEST_DEPTHWISE_TERMS = 2**9
 FEWEST_DEPTHWISE_RESULTS = 2**19
+
+_SMALL = "lax is faster on so small a layer"
 
 
 def why_slower(job: Pass, device: team.Device) -> str | None:
@@ -40,33 +44,31 @@ def _positions(job: Pass) -> int:
 
 
 def _why_slower_depthwise(job: Pass) -> str | None:
-    """cuDNN has good kernels for plain filters of up to 5 x 5."""
+    """cuDNN has good kernels for small, plain filters."""
     layer, dtype = job.layer, job.arrays[job.role].dtype
-    plain = all(
-        a.stride == a.dilation == a.spread == 1 and a.taps <= 5 and not a.repeats_data
-        for a in layer.axes
-    )
+    plain = all(a.stride == a.dilation == a.spread == 1 and not a.repeats_data for a in layer.axes)
     one_filter = math.prod(layer.batch_shape("w", job.arrays["w"])) == 1
-    if not (plain and one_filter and len(layer.axes) == 2 and dtype.itemsize <= 4):
+    if not (plain and one_filter and 1 <= len(layer.axes) <= 2 and dtype.itemsize <= 4):
         return None
+    side = max(axis.taps for axis in layer.axes)
     if job.role == "w":
-        small = _positions(job) < FEWEST_POSITIONS
-    elif layer.groups < 8:  # We take up to 1.8 times as long.
+        return _SMALL if side <= 7 and _positions(job) < FEWEST_DEPTHWISE_TERMS else None
+    if side > 5 or len(layer.axes) == 1:
+        return None
+    if layer.groups < 8:  # We take up to 1.8 times as long.
         return "lax is faster on so few channels, which make narrow loads"
-    else:
-        fast = job.role == "y" and dtype == np.float32 and all(a.taps <= 3 for a in layer.axes)
-        small = fast and _positions(job) * layer.groups < FEWEST_DEPTHWISE_RESULTS
-    return "lax is faster on so small a layer" if small else None
+    fastest = job.role == "y" and dtype == np.float32 and side <= 3
+    return _SMALL if fastest and job.arrays["y"].size < FEWEST_DEPTHWISE_RESULTS else None
 
 
 def _why_slower_narrow(job: Pass) -> str | None:
-    """Channels that don't fill a row of the tensor cores' operands."""
+    """A dense layer whose channels don't fill a row of the tensor cores' operands."""
     layer = job.layer
     if min(layer.inputs, layer.outputs) * job.arrays["x"].dtype.itemsize >= 128:
         return None
     strided = any(axis.stride > 1 for axis in layer.axes)  # cuDNN is slow on those.
-    fewest = FEWEST_POSITIONS if job.role == "w" or strided else FEWEST_NARROW_POSITIONS
-    return "lax is faster on a small layer of few channels" if _positions(job) < fewest else None
+    fewest = FEWEST_STRIDED_POSITIONS if strided else FEWEST_POSITIONS
+    return _SMALL if _positions(job) < (FEWEST_TERMS if job.role == "w" else fewest) else None
 
 
 def _has_tensor_core_groups(job: Pass) -> bool:

@@ -14,7 +14,7 @@ from pallas_kernels.filtering.problem import Window, output_size
 # the time: in one pass, and where a boundary or a second axis gives the reference more.
 LEAST_WORK = 2**24
 LEAST_WORK_IN_PASSES = 2**20
-SHORT_ROW = 32  # Threads then write parts of lines, and take up to 2.6 times as long.
+SHORT_ROW = 32  # On rows up to here, the kernels take up to three times as long.
 
 _SMALL = "the reference is faster on so small a problem"
 
@@ -34,13 +34,23 @@ def why_slower(x: Any, kernel: Any, windows: Sequence[Window | None]) -> str | N
     if results * taps * itemsize < (LEAST_WORK_IN_PASSES if repeating else LEAST_WORK):
         return _SMALL
     # XLA moves four elements at once only if that divides them, and is else 2.5 times slower.
-    if results % 4 or itemsize > 4 or repeating > 1 or not (windows and windows[-1]):
+    if results % 4 or itemsize > 4 or repeating > 1 or taps > _most_light_taps(x, kernel, windows):
         return None
-    if x.shape[-1] <= SHORT_ROW and taps <= 12:
-        return "the reference is faster on a few taps along short rows"
-    if taps == lengths[-1] and taps <= (5 if itemsize == 4 else 12):
-        return "the reference is faster on a few taps along the last axis"
-    return None
+    return "the reference is faster on so few taps"
+
+
+def _most_light_taps(x: Any, kernel: Any, windows: Sequence[Window | None]) -> int:
+    """The kernels widen data of 8 and 16 bits as they stage it, and so lose on more taps there."""
+    narrow, short = x.dtype.itemsize < 4, x.shape[-1:] <= (SHORT_ROW,)
+    slides = [
+        window is not None and taps > 1 for window, taps in zip(windows, kernel.shape, strict=True)
+    ]
+    along_rows = any(slides[-1:])
+    if short and (narrow or along_rows):
+        return 16 if narrow else 12
+    if along_rows and sum(slides) == 1:
+        return 12 if narrow else 5
+    return 8 if narrow else 4
 
 
 def why_slower_in_passes(

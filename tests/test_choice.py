@@ -139,6 +139,12 @@ def test_auto_masks_with_the_kernel_only_where_it_gains(
     assert launches(traced.lower(lowering_platforms=("cuda",)))[0] == kernels
 
 
+def test_a_kernel_that_works_in_place_exports_for_several_platforms():
+    exported = jax.export.export(jax.jit(jgo.mask_padding), platforms=("cuda", "cpu"))
+    mask = exported(array(2, 3), array(2, dtype=np.int32)).call
+    assert mask(np.ones((2, 3), np.float32), np.int32([1, 2])).sum() == 3
+
+
 def test_explain_finds_each_operation_under_transformations():
     def f(x, kernel, lengths):
         y = jax.jit(jgo.convolve, static_argnums=2)(jgo.mask_padding(x, lengths), kernel, "same")
@@ -189,6 +195,14 @@ def test_the_size_chooses_the_eigensolver(f, batch, n, dtype, kernel, reason, x6
     (step,) = jgo.explain(f, a, device="H100")
     assert step.kernel == kernel and reason in step.reason
     assert jgo.explain(f, a, implementation="pallas", device="H100")[0].kernel != "reference"
+
+
+def test_a_notebook_shows_repeated_steps_once():
+    steps = jgo.explain(
+        lambda a: [jgo.eigh(a + i) for i in range(3)], array(9, 2, 2), device="H100"
+    )
+    _, _, row = steps._repr_markdown_().splitlines()
+    assert len(steps) == 3 and row.startswith("| 3 | eigh | float32[9,2,2] | lane_jacobi |")
 
 
 def test_explain_says_why_it_takes_the_reference():

@@ -5,6 +5,7 @@ import functools
 import inspect
 import sys
 import types
+import typing
 
 import jax
 import jax.numpy as jnp
@@ -121,6 +122,27 @@ def test_arguments_may_change_between_calls():
         assert_as_plain(jgo.mask_padding, IMAGE, lengths)
 
 
+def test_weights_may_change_before_the_result_is_read():
+    memory = np.zeros(32, np.float32)
+    weights = memory[-memory.ctypes.data % 64 // 4 :][:5]  # Aligned, so a CPU could share it.
+    image, results = jnp.ones((1024, 1024)), []
+    for i in range(8):
+        weights[:] = i
+        results.append(ndimage.correlate1d(image, weights))
+    assert [result[0, 0] for result in results] == list(range(0, 40, 5))
+
+
+def test_a_committed_array_in_a_closure_sets_the_device():
+    scale = jax.device_put(np.float32(3), jax.devices("cpu")[1])
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert jgo.funmh(MATRICES, lambda w: w * scale).devices() == scale.devices()
+
+
+def test_long_weights_are_not_kept_on_the_device():
+    ndimage.gaussian_filter1d(IMAGE, 9, radius=20_000).block_until_ready()
+    assert all(x.size != 40_001 for x in jax.live_arrays())
+
+
 def test_each_kind_of_array():
     assert_as_plain(jgo.correlate, IMAGE.astype(">f4"), [1, 2])
     assert_as_plain(jgo.correlate, kernel=2.0, x=np.float64(3))
@@ -168,7 +190,14 @@ def test_a_function_never_goes_stale(monkeypatch):
     def helper(w):
         return w * scale
 
+    class Model(typing.NamedTuple):
+        def apply(self, w):
+            return w * scale
+
+    model, jitted = Model(), jax.jit(helper)
     functions = [
+        lambda w: model.apply(w),
+        jitted,
         lambda w: w * SCALE,
         lambda w: helper(w),
         lambda w: sum(w * scale for _ in range(1)),
@@ -182,6 +211,7 @@ def test_a_function_never_goes_stale(monkeypatch):
     for scale in 2.0, 3.0:
         box.scale = table["scale"] = array[()] = module.scale = scale
         monkeypatch.setitem(globals(), "SCALE", scale)
+        jitted.clear_cache()
         for f in functions:
             assert_close(jgo.funmh(MATRICES, f), scale * MATRICES)
         total = team.parallel_reduce(lambda m, x: helper(square(m, x)), POLICY, IMAGE)

@@ -24,7 +24,6 @@ from jax.extend.mlir import ir
 __all__ = [
     "ConcreteArray",
     "EighResult",
-    "JittedFunction",
     "canonicalize_precision",
     "check_varying_axes",
     "device_grid",
@@ -41,8 +40,6 @@ __all__ = [
 ]
 
 _MANUAL, _REPLICATED = xla_client.OpSharding.Type.MANUAL, xla_client.OpSharding.Type.REPLICATED
-
-JittedFunction = type(jax.jit(abs))
 
 
 def runs_eagerly() -> bool:

@@ -45,8 +45,9 @@ def array(value: Any, operands: list[Any]) -> Hashable:
         return value.aval
     if value is None:
         return None
-    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.isnative:
-        operands.append(value)
+    on_host = kind is np.ndarray or isinstance(value, np.generic)
+    if on_host and value.dtype.isnative and value.nbytes <= MOST_BYTES:
+        operands.append(value.copy())  # The program may read it after the caller has changed it.
         return value.shape, value.dtype
     return array(_converted(as_array, value), operands)
 

@@ -1,5 +1,6 @@
 """Describes the operations in a function without running it."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -35,6 +36,13 @@ class Explanation(tuple[Step, ...]):
             return "No jaxgpuops operations."
         header = [field.name for field in dataclasses.fields(Step)]
         return format_table(header, [dataclasses.astuple(step) for step in self])
+
+    def _repr_markdown_(self) -> str | None:
+        """For notebooks, where the cells can wrap. A network's repeated layers share a row."""
+        header = ["count", *(field.name for field in dataclasses.fields(Step))]
+        rows = [(str(n), *dataclasses.astuple(s)) for s, n in collections.Counter(self).items()]
+        lines = (f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+        return "\n".join(lines) if self else None
 
 
 def _steps(jaxpr: Any, setting: Setting) -> Iterator[Step]:

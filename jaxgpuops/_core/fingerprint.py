@@ -71,7 +71,7 @@ def _of_array(x: Any) -> Hashable:
 def _of_jax_array(x: Any) -> Hashable:
     if (known := _fetched.get(id(x))) and known[0]() is x:
         return known[1]
-    if x.nbytes > MOST_BYTES:
+    if x.nbytes > MOST_BYTES or x.committed:  # Such an array also chooses the device.
         raise Unknowable
     contents = x.aval, np.asarray(x).tobytes()
     _fetched.add(id(x), (weakref.ref(x), contents))
@@ -81,9 +81,13 @@ def _of_jax_array(x: Any) -> Hashable:
 def _of_other(value: Any) -> Hashable:
     if isinstance(value, np.generic):
         return _of_array(value)
-    if isinstance(value, tuple) and not hasattr(value, "__dict__"):
-        return _of_items(value)
-    if isinstance(value, np.dtype | enum.Enum) or _is_from_a_library(value):
+    # A user's named tuple or enum may have methods, which could read anything.
+    if type(value).__module__.partition(".")[0] in ("jax", "pallas_kernels"):
+        if isinstance(value, tuple):
+            return _of_items(value)
+        if isinstance(value, enum.Enum):
+            return value
+    if isinstance(value, np.dtype) or _is_from_a_library(value):
         return value
     raise Unknowable
 
@@ -158,6 +162,5 @@ _CONTENTS: dict[type, Callable[[Any], Hashable]] = {
     types.FunctionType: _of_function,
     functools.partial: lambda f: _of_items((f.func, f.args, f.keywords, f.__dict__)),
 }
-register(compat.JittedFunction)  # JAX keeps its first trace, whatever it reads.
 register(jax.sharding.NamedSharding)
 register(jax.sharding.PartitionSpec)

@@ -104,10 +104,15 @@ class Operation:
         ad.primitive_jvps[primitive] = self._differentiate
         if self.transpose:
             ad.primitive_transposes[primitive] = self._transpose
-        for platform in None, "cuda":
-            lower = functools.partial(self._lower, platform == "cuda")
-            # A cached rule would see stand-ins for its operands, and not where they come from.
-            mlir.register_lowering(primitive, lower, platform, cacheable=not self.in_place)
+        lowered = primitive
+        if self.in_place:
+            # Only an uncached rule sees where its operands come from. A twin's rules stay cached.
+            lowered = OperationPrimitive(self)
+            lowered.def_abstract_eval(self._abstract_eval)
+            rule = functools.partial(_lower_in_place, lowered)
+            mlir.register_lowering(primitive, rule, cacheable=False)
+        mlir.register_lowering(lowered, functools.partial(self._lower, False))
+        mlir.register_lowering(lowered, functools.partial(self._lower, True), platform="cuda")
 
     def __call__(
         self, *operands: jax.Array, implementation: Implementation, **params: Any
@@ -242,8 +247,6 @@ class Operation:
             partitioned=sharding.is_partitioned(module.axis_context),
             calls_back=not exporting and not division.is_called_back(module.axis_context),
         )
-        if self.in_place and implementation == "auto" and compat.is_kept_by_caller(operands[0]):
-            implementation = "reference"
         if cut := self.divide(setting, ctx.avals_in, implementation, **params):
             params["implementation"] = implementation
             if cut.summed and not self._is_left_to_cudnn(setting, ctx.avals_in, **params):
@@ -279,6 +282,18 @@ class Operation:
             described = repr((jaxgpuops.__version__, self.name, params)).encode()
             identity = hashlib.sha256(described).hexdigest()
             return division.lower_auto(on_shard, identity, cut, ctx, operands)
+
+
+def _lower_in_place(twin: Primitive, ctx: Any, *operands: Any, **params: Any) -> Any:
+    """XLA would copy an argument that the caller keeps, so "auto" then takes the reference."""
+    is_shard = division.is_called_back(ctx.module_context.axis_context)  # Its own whole program.
+    if (
+        params["implementation"] == "auto"
+        and not is_shard
+        and compat.is_kept_by_caller(operands[0])
+    ):
+        params["implementation"] = "reference"
+    return mlir.lower_fun(functools.partial(twin.bind, **params))(ctx, *operands)
 
 
 def _can_launch(arrays: Sequence[Any]) -> bool:

@@ -15,6 +15,8 @@ from jaxgpuops._core import compat
 from jaxgpuops._core.cache import Cache
 from jaxgpuops._core.operation import OperationPrimitive
 
+MOST_CONSTANTS = 2**14
+
 _programs = Cache[Callable[..., Any]](4096)
 
 
@@ -24,6 +26,7 @@ def record(
     """A program and constants for which program(*constants, *operands) is function(*operands).
 
     None if a result is not computed: a program would copy an operand, or make a number an array.
+    None too if the constants are too large to keep on the device.
     None too if the call has effects, since its callbacks belong to this call alone.
     """
     traced, results = jax.make_jaxpr(function, return_shape=True)(*operands)
@@ -33,6 +36,8 @@ def record(
     if any(isinstance(x, Literal) or x not in computed for x in traced.jaxpr.outvars):
         return None
     jaxpr, values = _without_literals(traced)
+    if sum(map(np.size, values)) > MOST_CONSTANTS:
+        return None
     structure, avals = jax.tree.structure(results), [v.aval for v in jaxpr.invars[: len(values)]]
 
     def program(*arguments: Any) -> Any:

@@ -125,7 +125,8 @@ def as_weights(value: Any, rank: int) -> np.ndarray | jax.Array:
 
 def read_weights(value: Any, operands: list[Any]) -> Hashable:
     """For `eager.cached`. Floats that filter floats can be traced, as their values set nothing."""
-    is_free = type(value) is np.ndarray or (type(value) is ConcreteArray and not value.committed)
+    is_copied = type(value) is np.ndarray and value.nbytes <= eager.MOST_BYTES
+    is_free = is_copied or (type(value) is ConcreteArray and not value.committed)
     floats = is_free and operands and value.dtype.kind == operands[0].dtype.kind == "f"
     return (eager.array if floats else eager.static)(value, operands)
 

@@ -162,7 +162,7 @@ class TestAnAxisPast2To31:
 class TestRank:
     def test_a_filter_has_no_limit(self):
         assert kernels(jgo.correlate, (3,) * 20, (2,) * 20, mode="same") == ["global"]
-        assert kernels(jgo.correlate, (2,) * 20 + (1,) * 80 + (99,), (3,)) == ["tiled"]
+        assert kernels(jgo.correlate, (2,) * 20 + (1,) * 80 + (99,), (9,)) == ["tiled"]
 
     def test_past_twelve_spatial_axes_a_layer_takes_the_reference(self):
         def plan(rank, **how):

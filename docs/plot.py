@@ -1,4 +1,4 @@
-"""Draws the plots in performance.md from the file that `jaxgpuops bench --json FILE` writes."""
+"""Draws the benchmark's plots from the file that `jaxgpuops bench --json FILE` writes."""
 
 import json
 import re

@@ -136,12 +136,14 @@ def test_threads_make_their_first_calls_at_once(implementation):
 
 IMPORT = """
 import os, jax
-from jax._src import xla_bridge
 settings, environment = dict(jax.config.values), dict(os.environ)
 import jaxgpuops, jaxgpuops.cli.main
-assert not xla_bridge.backends_are_initialized()
 assert settings.items() <= jax.config.values.items()
 assert environment == dict(os.environ)
+# JAX takes a new count of devices only before any backend has started.
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 3)
+assert jax.device_count() == 3
 """
 
 

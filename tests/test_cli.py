@@ -152,8 +152,9 @@ def test_the_benchmarks_sweep_growth_and_eager_checks_pass_right_answers_only(x6
         assert row.error(result) < 1e-5 < row.error(jax.tree.map(lambda x: 1.01 * x, result))
 
 
-def test_timing_an_eager_call_returns_its_result():
-    assert timing.measure_eager(jax.numpy.negative, np.float32(2)).result == -2
+def test_timing_eager_calls_returns_each_ones_result():
+    timings = timing.measure_eager([jax.numpy.negative, jax.numpy.square], np.float32(2))
+    assert [one.result for one in timings] == [-2, 4]
 
 
 @pytest.mark.gpu

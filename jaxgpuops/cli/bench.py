@@ -15,7 +15,7 @@ from jaxgpuops.cli import timing
 from jaxgpuops.cli.errors import CommandError, check_writable
 from jaxgpuops.cli.info import versions
 from jaxgpuops.cli.rows import FAMILIES
-from jaxgpuops.cli.rows.row import Function, Row, Total
+from jaxgpuops.cli.rows.row import Row, Total
 from pallas_kernels import team
 
 NEAR_FLOOR = 1.25  # A row this close to its floor has met its target, whatever the peer does.
@@ -59,13 +59,12 @@ def _ceilings(gpu: team.Device) -> Ceilings:
 
 
 def _measure(row: Row, ceilings: Ceilings, earlier: Mapping[str, Result]) -> Result:
-    def measure(f: Function) -> timing.Timing:
-        if row.eager:
-            return timing.measure_eager(f, *row.operands)
-        return timing.measure(f, *row.operands, in_place=row.in_place)
-
-    ours = measure(row.ours)
-    peers = {name: measure(peer).ms for name, peer in row.peers.items()}
+    functions = row.ours, *row.peers.values()
+    if row.eager:
+        ours, *others = timing.measure_eager(functions, *row.operands)
+    else:
+        ours, *others = (timing.measure(f, *row.operands, in_place=row.in_place) for f in functions)
+    peers = {name: other.ms for name, other in zip(row.peers, others, strict=True)}
     if row.baseline:
         label, name = row.baseline
         peers[label] = earlier[name].ms

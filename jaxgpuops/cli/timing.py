@@ -3,13 +3,14 @@
 import dataclasses
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.experimental.mosaic.gpu import profiler
 
 ITERATIONS = 7
+EAGER_TURNS = 51
 EAGER_CALLS = 100  # In a row. So few never fill the GPU's queue, which would make the host wait.
 
 
@@ -54,15 +55,28 @@ def measure(f: Callable[..., Any], *operands: Any, in_place: bool = False) -> Ti
     return Timing(recycler.latest, statistics.median(times), first_call, memory.temp_size_in_bytes)
 
 
-def measure_eager(f: Callable[..., Any], *operands: Any) -> Timing:
-    """The time that a repeated eager call takes to return, with its kernels still to finish."""
-    start = time.perf_counter()
-    result = jax.block_until_ready(f(*operands))
-    first_call, times = time.perf_counter() - start, []
-    for _ in range(3 * ITERATIONS):
+def measure_eager(functions: Sequence[Callable[..., Any]], *operands: Any) -> list[Timing]:
+    """The time that each one's repeated eager call takes to return, before its kernels finish.
+
+    They take turns, because a host's speed can drift by half from one second to the next.
+    """
+
+    def repeat(f: Callable[..., Any]) -> float:
         start = time.perf_counter()
         for _ in range(EAGER_CALLS):
             result = f(*operands)
-        times.append(1000 * (time.perf_counter() - start) / EAGER_CALLS)
+        seconds = time.perf_counter() - start
         jax.block_until_ready(result)
-    return Timing(result, statistics.median(times), first_call, 0)
+        return 1000 * seconds / EAGER_CALLS
+
+    first_calls = [_first_call(f, operands) for f in functions]
+    turns = [[repeat(f) for f in functions] for _ in range(EAGER_TURNS)]
+    return [
+        Timing(result, statistics.median(times), seconds, 0)
+        for (result, seconds), *times in zip(first_calls, *turns, strict=True)
+    ]
+
+
+def _first_call(f: Callable[..., Any], operands: Sequence[Any]) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return jax.block_until_ready(f(*operands)), time.perf_counter() - start

@@ -36,6 +36,7 @@ def eager_rows() -> Iterator[Row]:
     image, taps = normal((256, 256), "float32"), normal((9, 9), "float32", 1)
     yield _row("correlate", functools.partial(jgo.correlate, mode="same"), image, taps)
     yield _row("signal.convolve2d", jgo.signal.convolve2d, image, taps)
+    yield _row("signal.fftconvolve", jgo.signal.fftconvolve, image, taps)
     yield _row("gaussian_filter", functools.partial(jgo.ndimage.gaussian_filter, sigma=2), image)
 
     layer = [normal(shape, "float32") for shape in [(4, 28, 28, 32), (32, 7, 7, 1), (32,)]]

@@ -78,5 +78,5 @@ def auto_rows() -> Iterator[Row]:
         elements = batch * side**2
         yield from _filter_rows((batch, side, side))
         yield from _layer_rows(batch, side // 8)
-        yield from _eigh_rows(elements // 16)
+        yield from _eigh_rows(elements // 4)
         yield from _padding_rows(elements)

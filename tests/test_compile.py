@@ -211,6 +211,18 @@ def test_a_matrix_function_and_its_gradient(dtype, x64):
     assert temporary_bytes(f, ((10**5, 3, 3), dtype)) < 10**5 * 9 * 16 * 4
 
 
+def test_a_large_matrix_functions_table_is_not_fused_with_a_reduction():
+    """Such a fusion makes the program up to ten times slower to compile."""
+
+    def gradient(a, cotangent):
+        return jax.vjp(functools.partial(jgo.logmh, implementation="pallas"), a)[1](cotangent)
+
+    matrices = (8, 512, 512), "float32"
+    computations = compile_for_gpu(gradient, matrices, matrices).as_text().split("\n\n")
+    tables = [text for text in computations if re.search(r"512,512\]\S* log\(", text)]
+    assert tables and not any(" reduce(" in text for text in tables)
+
+
 def assert_in_place(f, *operands, **options):
     f = functools.partial(f, implementation="pallas", **options)
     compiled = compile_for_gpu(f, *operands, donate_argnums=0)

@@ -74,7 +74,8 @@ def with_positive_pivots(v: jax.Array) -> jax.Array:
 
 def spectral_radius(w: jax.Array) -> jax.Array:
     if not isinstance(w.shape[-1], int) or w.shape[-1] > FUSED_ORDER:
-        return jnp.abs(w).max(-1)
+        # XLA would fuse this with the n x n work that uses it, which compiles ten times slower.
+        return lax.optimization_barrier(jnp.abs(w).max(-1))
     # XLA may give each short row of a reduction a whole block, at 20 times the cost of `eigh`.
     return functools.reduce(jnp.maximum, (jnp.abs(w[..., i]) for i in range(w.shape[-1])))
 

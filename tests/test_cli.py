@@ -1,5 +1,6 @@
 """The `jaxgpuops` command."""
 
+import dataclasses
 import itertools
 import json
 
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from jaxgpuops.cli import timing
+from jaxgpuops.cli import bench, timing
 from jaxgpuops.cli.main import main
 from jaxgpuops.cli.orientation import analyse, pad_into_batch
 from jaxgpuops.cli.rows import (
@@ -155,6 +156,21 @@ def test_the_benchmarks_sweep_growth_and_eager_checks_pass_right_answers_only(x6
 def test_timing_eager_calls_returns_each_ones_result():
     timings = timing.measure_eager([jax.numpy.negative, jax.numpy.square], np.float32(2))
     assert [one.result for one in timings] == [-2, 4]
+
+
+def test_a_row_in_two_families_keeps_its_first_target(monkeypatch, tmp_path):
+    def measure(f, *operands, in_place):
+        return timing.Timing(f(*operands), ms=1.0, first_call_s=0.0, temporary_bytes=0)
+
+    strict = gaussian.gaussian_row((2, 9, 12), 1, (1, 2), target=300)
+    lenient = dataclasses.replace(strict, target=1)
+    monkeypatch.setattr(bench, "FAMILIES", {"first": lambda: [strict], "second": lambda: [lenient]})
+    monkeypatch.setattr(bench, "_ceilings", lambda gpu: bench.Ceilings(1e9, {"float32": 1e9}))
+    monkeypatch.setattr(timing, "measure", measure)
+    monkeypatch.setattr(team, "present_device", lambda: team.ASSUMED_DEVICE)
+    bench.run(None, tmp_path / "out.json")
+    (row,) = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert (row["target"], row["missed"]) == (300, ["speed"])
 
 
 @pytest.mark.gpu

@@ -149,6 +149,8 @@ def run(family: str | None, json_path: Path | None) -> None:
         ceilings = _ceilings(gpu)
         for name in [family] if family else FAMILIES:
             for row in FAMILIES[name]():
+                if row.name in results:  # Two families share it, and the first's target stands.
+                    continue
                 print(f"{row.name} ... ", end="", file=sys.stderr, flush=True)
                 if isinstance(row, Total):
                     results[row.name] = _add_up(row, results)

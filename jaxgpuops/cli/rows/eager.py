@@ -14,9 +14,11 @@ from jaxgpuops.cli.rows.row import Function, Row, normal, relative_error
 MOST_COST = 2
 
 
-def _row(name: str, f: Function, *operands: Any) -> Row:
+def _row(name: str, f: Function, *operands: Any, like: Function | None = None) -> Row:
+    """The error is from the reference of `like`, or else of `f`."""
+
     def error(result: Any) -> float:
-        expected = f(*operands, implementation="reference")
+        expected = (like or f)(*operands, implementation="reference")
         return relative_error(jax.tree.leaves(result)[0], jax.tree.leaves(expected)[0])
 
     return Row(
@@ -36,7 +38,9 @@ def eager_rows() -> Iterator[Row]:
     image, taps = normal((256, 256), "float32"), normal((9, 9), "float32", 1)
     yield _row("correlate", functools.partial(jgo.correlate, mode="same"), image, taps)
     yield _row("signal.convolve2d", jgo.signal.convolve2d, image, taps)
-    yield _row("signal.fftconvolve", jgo.signal.fftconvolve, image, taps)
+    yield _row(
+        "signal.fftconvolve", jgo.signal.fftconvolve, image, taps, like=jgo.signal.convolve2d
+    )
     yield _row("gaussian_filter", functools.partial(jgo.ndimage.gaussian_filter, sigma=2), image)
 
     layer = [normal(shape, "float32") for shape in [(4, 28, 28, 32), (32, 7, 7, 1), (32,)]]

@@ -60,7 +60,7 @@ def call_kernel(
         compiler_params=compiler_params,
         **mesh,
     )
-    if _BEFORE_0_11:
+    if jax.__version_info__ < (0, 11, 1):
         call = call.fun  # Its custom_vmap wrapper can't take a ref there, and is never needed.
     results = call(*inputs, *refs)
     return [*map(jax.freeze, refs), *results]

@@ -107,6 +107,38 @@ def test_named_tags(tag, generic, shape, padded, physical):
     assert np.count_nonzero(y) == x.size
 
 
+# As oneDNN's dnnl_types.h defines them.
+VECTOR_AND_RECURRENT = {
+    "x": "a",
+    "tn": "ab",
+    "nt": "ba",
+    "tnc": "abc",
+    "ntc": "bac",
+    "ldnc": "abcd",
+    "ldigo": "abcde",
+    "ldgoi": "abdec",
+    "ldio": "abcd",
+    "ldoi": "abdc",
+    "ldgo": "abcd",
+    "ldOi32o": "abDc32d",
+    "ldOI32o4i": "abDC32d4c",
+    "ldIo32i": "abCd32c",
+    "ldgOi32o": "abdEc32e",
+    "ldgOI64o2i": "abdEC64e2c",
+    "ldgIo16i": "abdCe16c",
+    "ldgIO32i2o": "abdCE32c2e",
+}
+
+
+@pytest.mark.parametrize(("tag", "generic"), VECTOR_AND_RECURRENT.items())
+def test_the_tags_of_vectors_and_recurrent_networks(tag, generic):
+    shape = (2, 3, 35, 4, 67)[: len(re.match(r"\D+", tag)[0])]
+    x = 1 + np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+    y = np.asarray(jgo.to_blocked(x, jgo.BlockedLayout(tag, shape)))
+    assert_same(y.ravel()[offsets(jgo.BlockedLayout(generic, shape))], x)
+    assert np.count_nonzero(y) == x.size
+
+
 @pytest.mark.parametrize("seed", range(2 * len(DTYPES)))
 def test_conversions_keep_every_bit(seed, x64):
     rng = np.random.default_rng(seed)

@@ -14,7 +14,9 @@ import jax
 from jaxgpuops._core import fingerprint
 from pallas_kernels.padding.tail import Tail
 
-_NAMED_ORDERS = "ncdhw", "goidhw"
+# Data and weights; a recurrent network's data, states and weights; and a vector. A tag takes the
+# first that has all its letters.
+_NAMED_ORDERS = "ncdhw", "goidhw", "tnc", "ldnc", "ldigo", "x"
 
 
 class Format(NamedTuple):
@@ -44,8 +46,8 @@ def parse(tag: str) -> Format:
     order = next((order for order in orders if set(outer) <= set(order)), None)
     if order is None:
         raise ValueError(
-            f"tag={tag!r} has unknown axes; use the letters of {orders[0]!r}, or some of those of "
-            f"{' or of '.join(map(repr, _NAMED_ORDERS))}."
+            f"tag={tag!r} has unknown axes; use the letters of {orders[0]!r}, or some letters of "
+            f"one of {', '.join(map(repr, _NAMED_ORDERS))}."
         )
     capitals, blocked = {c.lower() for c in match[1] if c.isupper()}, {c for _, c in blocks}
     if unmatched := sorted(capitals ^ blocked):
@@ -76,7 +78,7 @@ class BlockedLayout:
             axes, outermost first, with a capital for a blocked one. The pairs of a number and a
             letter are the inner blocks, outermost first.
         shape: The logical sizes: in alphabetical order for a generic tag, and otherwise in the
-            order "ncdhw" or "goidhw", keeping the letters present.
+            order "ncdhw", "goidhw", "tnc", "ldnc", "ldigo" or "x", keeping the letters present.
     """
 
     tag: str

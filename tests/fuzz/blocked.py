@@ -19,6 +19,8 @@ NAMED = {
     "OIhw4i16o4i": "ABcd4b16a4b",
     "gOIhw16i16o": "aBCde16c16b",
     "Ohwi16o": "Acdb16a",
+    "ldOi32o": "abDc32d",
+    "ldgOI32o4i": "abdEC32e4c",
 }
 
 

@@ -98,6 +98,13 @@ class Layer:
         return w.reshape(self.w_shape)
 
 
+def spoil(rng, x):
+    """Puts a NaN in one pixel of each of a few channels, most often on an edge."""
+    for channel in rng.permutation(x.shape[-1])[:8]:
+        pixel = (rng.choice([0, n - 1, n - 1, rng.integers(n)]) for n in x.shape[:-1])
+        x[(*pixel, channel)] = np.nan
+
+
 def random_layer(rng, general=False):
     """A small layer with a result. `general` has spread data and negative padding, as lax does."""
 
@@ -126,6 +133,17 @@ def random_layer(rng, general=False):
         )
         if 0 not in layer.y_shape:
             return layer
+
+
+def with_output_padding(layer, extras):
+    """The least data that has these outputs, and `extras` more, which the padding gives up."""
+    columns = layer.y_shape[1:-1], layer.stride, layer.taps, layer.dilation, layer.padding, extras
+    sizes, padding = [], []
+    for count, stride, taps, dilation, (low, high), extra in zip(*columns, strict=True):
+        least = (count - 1) * stride + (taps - 1) * dilation + 1 - low - high
+        sizes.append(least + int(extra))
+        padding.append((low, high - int(extra)))
+    return dataclasses.replace(layer, sizes=tuple(sizes), padding=tuple(padding))
 
 
 def long_layer(rng, general=False):

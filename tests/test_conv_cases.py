@@ -50,6 +50,27 @@ def test_transposed_at_the_larger_size(any_implementation):
     assert_same(result, line([1, 10, 102, 20, 200, 0]))
 
 
+def test_output_padding_under_a_dilation(any_implementation):
+    how = {"dilation": 2, "padding": 1, "output_shape": (4,), "implementation": any_implementation}
+    result = run(jgo.conv_transpose, line([1, 2, 3]), line([1, 10]), **how)
+    assert_same(result, line([2, 13, 20, 30]))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dilation": 3, "output_shape": (9,)},
+        {"dilation": 3, "output_shape": (5,)},
+        {"dilation": 2, "stride": 3, "output_shape": (12,)},
+        {"dilation": 3, "padding": "SAME", "output_shape": (4,)},
+    ],
+    ids=str,
+)
+def test_output_padding_stays_under_the_stride_or_the_dilation(options):
+    with pytest.raises(ValueError, match=r"output_shape=\(\d+,\).*; use \(\d+,\), or"):
+        jgo.conv_transpose(line([1, 2, 3]), line([1, 10]), **options)
+
+
 def test_weight_gradient(any_implementation):
     def gradient(x, w, **how):
         return jax.grad(lambda w: jgo.conv(x, w, **how).sum())(w)

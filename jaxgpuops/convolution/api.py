@@ -104,8 +104,9 @@ def conv_transpose(
         w: The weights as `conv` takes them, `(O, *taps, C // groups)`.
         bias: None, or `(C,)`.
         groups: The number of groups, which the shapes don't tell here.
-        output_shape: The result's spatial sizes, where the stride leaves a choice. The default is
-            the smallest, or for "SAME" `y`'s sizes times the stride.
+        output_shape: The result's spatial sizes. The default is the smallest, and each may be
+            more by under its stride or its dilation, as with PyTorch's `output_padding`. For
+            "SAME" the default is `y`'s sizes times the stride, and each may be less by under it.
 
     The other arguments are `conv`'s, and describe that convolution.
 
@@ -123,20 +124,29 @@ def conv_transpose(
     groups = arguments.as_count("groups", groups)
     _check_outputs_divide(w, groups, f"groups={groups}")
     strides, pads, dilations = _geometry(stride, padding, dilation, rank)
-    sizes = default = _default_sizes(outputs, taps, strides, pads, dilations)
+    least = _unpadded_sizes(outputs, taps, strides, pads, dilations)
+    sizes = default = tuple(max(size, 0) for size in least)
     if output_shape is not None:
         sizes = arguments.for_each_axis("output_shape", output_shape, rank, range(2**62))
     axes = arguments.spatial_axes(sizes, taps, strides, pads, dilations)
-    if (mapped := [axis.outputs for axis in axes]) != outputs:
+    if output_shape is not None and pads != "SAME":
+        # Under a dilation, such a size has more windows than y has values. They add nothing.
+        axes = tuple(
+            axis._replace(outputs=count) if 0 <= axis.size - size < axis.dilation else axis
+            for axis, count, size in zip(axes, outputs, least, strict=True)
+        )
+    if [axis.outputs for axis in axes] != outputs:
         if output_shape is None:
             raise ValueError(
                 f"padding={padding!r} gives every input more than y's spatial sizes, "
                 f"{tuple(outputs)}; use less padding."
             )
+        room = (
+            "less by under a stride" if pads == "SAME" else "more by under a stride or a dilation"
+        )
         raise ValueError(
-            f"output_shape={output_shape!r} has a convolution of spatial sizes {tuple(mapped)}, "
-            f"and y's are {tuple(outputs)}; use {default}, or "
-            f"{'less' if pads == 'SAME' else 'more'} by under a stride."
+            f"output_shape={output_shape!r} does not suit y's spatial sizes, {tuple(outputs)}; "
+            f"use {default}, or {room}."
         )
     layer = Layer(axes, groups, inputs, filters // groups, arguments.as_precision(precision))
     operands = {"y": y, "w": w, **_bias(bias, groups * inputs)}
@@ -209,18 +219,19 @@ def _bias(bias: Any, channels: int) -> dict[str, jax.Array]:
     return {"bias": bias}
 
 
-def _default_sizes(
+def _unpadded_sizes(
     outputs: Sequence[int],
     taps: Sequence[int],
     strides: Sequence[int],
     padding: arguments.Padding,
     dilations: Sequence[int],
 ) -> tuple[int, ...]:
+    """What the windows cover, less the padding. Too much padding makes a size negative."""
     sizes = []
     for a, (count, stride) in enumerate(zip(outputs, strides, strict=True)):
         window = arguments.extent(taps[a], dilations[a])
         reach = (
             (count - 1) * stride + window - sum(arguments.margins(padding, a, 0, window, stride))
         )
-        sizes.append(count * stride if padding == "SAME" else max(reach, 0) if count else 0)
+        sizes.append(count * stride if padding == "SAME" else reach if count else 0)
     return tuple(sizes)

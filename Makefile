@@ -3,13 +3,18 @@ PYTHON ?= python3
 PINS ?=
 NOTEBOOKS ?= notebooks/*.ipynb
 
-GPU := $(shell nvidia-smi --list-gpus 2>/dev/null | grep -m1 -o '^GPU')
-CUDA := $(if $(GPU),cuda$(shell echo ,))
+# The extra that suits every GPU, if one does. CUDA 13 needs driver 580 and compute capability 7.5,
+# and JAX for CUDA 12 needs 525 and 5.2.
+CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null | \
+	awk -F, '/^[0-9.]+, *[0-9.]+/ { driver = $$1 + 0; if (!oldest || $$2 + 0 < oldest) oldest = $$2 + 0 } \
+	END { if (driver >= 580 && oldest >= 7.5) print "cuda"; \
+	else if (driver >= 525 && oldest >= 5.2) print "cuda12"; \
+	else if (driver) print "The NVIDIA driver or GPU is too old for JAX, so this uses the CPU." > "/dev/stderr" }')
 
 # With no GPU, the compiler plugin that the tests use complains at every start of JAX,
 # so it stays out of the environment that people run.
 VENV ?= .venv
-DEV_VENV ?= $(if $(GPU),$(VENV),.venv-dev)
+DEV_VENV ?= $(if $(CUDA),$(VENV),.venv-dev)
 
 .PHONY: demo bench notebooks test test-gpu fuzz racecheck lint
 
@@ -44,7 +49,15 @@ lint: $(DEV_VENV)/.has-dev
 	$(DEV_VENV)/bin/ruff format --check .
 	$(DEV_VENV)/bin/mypy
 
+# Two plugins clash, so an environment that has one gets no other. JAX's "-local" extra only keeps
+# that one at JAX's version.
+comma := ,
+PURPOSE = $(subst .has-,,$(@F))
+OWN_PLUGIN = $(patsubst jax_%_plugin,%,$(notdir $(wildcard $(@D)/lib/*/site-packages/jax_*_plugin)))
+NEW_PLUGIN = $(if $(OWN_PLUGIN),,$(or $(CUDA),$(if $(filter dev,$(PURPOSE)),compile)))
+REQUIREMENTS = ".[$(NEW_PLUGIN:%=%$(comma))$(PURPOSE)]" $(OWN_PLUGIN:%="jax[%-local]>=0.10") $(PINS)
+
 $(VENV)/.has-demo $(VENV)/.has-notebooks $(DEV_VENV)/.has-dev: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --editable ".[$(CUDA)$(subst .has-,,$(@F))]" $(PINS)
+	$(@D)/bin/python -m pip install --quiet --editable $(REQUIREMENTS)
 	touch $@

@@ -8,7 +8,7 @@ import pytest
 
 import jaxgpuops as jgo
 from jaxgpuops._core.choice import Setting, choose
-from pallas_kernels import team
+from pallas_kernels import compat, team
 from tests.helpers import launches
 
 H100 = team.named_device("H100")
@@ -32,6 +32,37 @@ def array(*shape, dtype=np.float32):
 )
 def test_where_auto_takes_the_reference(setting, reason):
     assert reason in choose("f", "auto", setting, [array(3)], lambda: None)
+
+
+@pytest.mark.parametrize(
+    ("capability", "oldest", "reason"),
+    [
+        ((7, 5), (8, 0), "(sm_75) is too old"),
+        ((7, 5), (9, 0), "(sm_75) is too old"),
+        ((8, 6), (9, 0), "(sm_86) need JAX 0.11"),
+        ((8, 8), (9, 0), "(sm_88) has an architecture that this version of jaxgpuops doesn't know"),
+        ((13, 0), (8, 0), "doesn't know"),
+    ],
+)
+def test_a_gpu_with_no_kernels_gets_the_true_reason(capability, oldest, reason, monkeypatch):
+    monkeypatch.setattr(compat, "OLDEST_CAPABILITY", oldest)
+    setting = Setting("cuda", team.Device("GPU", capability, 40))
+    assert reason in choose("f", "auto", setting, [array(3)], lambda: None)
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "kib", "threads"),
+    [
+        ("AGX Orin", "sm_87", 164, 1536),
+        ("B300", "sm_103", 228, 2048),
+        ("agx thor", "sm_110", 228, 1536),
+        ("GB10", "sm_121", 100, 1536),
+    ],
+)
+def test_limits_are_nvidias(name, architecture, kib, threads):
+    gpu = team.named_device(name)
+    limits = gpu.architecture, gpu.shared_bytes_per_core // team.KIB, gpu.threads_per_core
+    assert limits == (architecture, kib, threads)
 
 
 def test_where_a_kernel_runs():

@@ -50,8 +50,8 @@ def choose(
     if implementation != "interpret" and not obstacle:
         if setting.platform != "cuda":
             obstacle = f"the kernel needs an NVIDIA GPU, and this runs on {setting.platform}"
-        elif device and not device.supported:
-            obstacle = f"there is no kernel for {device.name} ({device.architecture}) on this JAX"
+        elif device:
+            obstacle = device.why_unsupported
 
     if obstacle and implementation == "auto":
         return obstacle

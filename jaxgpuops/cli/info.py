@@ -22,7 +22,7 @@ def _describe_device() -> str:
         return f"Device: {jax.devices()[0].device_kind}; JAX sees no NVIDIA GPU."
     text = f"Device: {gpu.name}, {gpu.architecture}, {gpu.cores} cores"
     if not gpu.supported:
-        return f"{text}; the kernels don't support it on this JAX."
+        return f"{text}\nNo kernels: {gpu.why_unsupported}."
     return (
         f"{text}\nLimits: {gpu.max_team_size} threads and {gpu.max_shared_bytes // team.KIB} KiB "
         f"of shared memory for a team, {gpu.max_grid_size} teams for a launch"

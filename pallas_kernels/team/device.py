@@ -21,7 +21,18 @@ class Device:
 
     @property
     def supported(self) -> bool:
-        return self.capability in _PER_CORE and self.capability >= compat.OLDEST_CAPABILITY
+        return self.why_unsupported is None
+
+    @property
+    def why_unsupported(self) -> str | None:
+        gpu = f"{self.name} ({self.architecture})"
+        if self.capability < min(_PER_CORE):
+            return f"{gpu} is too old for the kernels, which need sm_80 or later"
+        if self.capability not in _PER_CORE:
+            return f"{gpu} has an architecture that this version of jaxgpuops doesn't know"
+        if self.capability < compat.OLDEST_CAPABILITY:
+            return f"the kernels for {gpu} need JAX 0.11 or later"
+        return None
 
     @property
     def architecture(self) -> str:
@@ -41,14 +52,18 @@ class Device:
         return self.shared_bytes_per_core - 2 * KIB
 
 
-# Compute capability: (KiB of shared memory, resident threads).
+# Compute capability: (KiB of shared memory, resident threads), as in NVIDIA's `cuda::arch_traits`.
 _PER_CORE = {
     (8, 0): (164, 2048),
     (8, 6): (100, 1536),
+    (8, 7): (164, 1536),
     (8, 9): (100, 1536),
     (9, 0): (228, 2048),
     (10, 0): (228, 2048),
+    (10, 3): (228, 2048),
+    (11, 0): (228, 1536),
     (12, 0): (100, 1536),
+    (12, 1): (100, 1536),
 }
 
 NAMED_DEVICES = {
@@ -56,12 +71,16 @@ NAMED_DEVICES = {
     for device in (
         Device("A100", (8, 0), 108),
         Device("A10", (8, 6), 72),
+        Device("AGX Orin", (8, 7), 16),
         Device("L4", (8, 9), 58),
         Device("RTX 4090", (8, 9), 128),
         Device("H100", (9, 0), 132),
         Device("H200", (9, 0), 132),
         Device("B200", (10, 0), 148),
+        Device("B300", (10, 3), 148),
+        Device("AGX Thor", (11, 0), 20),
         Device("RTX 5090", (12, 0), 170),
+        Device("GB10", (12, 1), 48),
     )
 }
 
@@ -70,9 +89,10 @@ ASSUMED_DEVICE = NAMED_DEVICES["H100"]
 
 
 def named_device(name: str) -> Device:
-    if not isinstance(name, str) or name.upper() not in NAMED_DEVICES:
-        raise ValueError(f"device={name!r} is not known; use one of {', '.join(NAMED_DEVICES)}.")
-    return NAMED_DEVICES[name.upper()]
+    for device in NAMED_DEVICES.values():
+        if isinstance(name, str) and name.upper() == device.name.upper():
+            return device
+    raise ValueError(f"device={name!r} is not known; use one of {', '.join(NAMED_DEVICES)}.")
 
 
 def present_device() -> Device | None:

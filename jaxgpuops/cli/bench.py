@@ -2,16 +2,17 @@
 
 import dataclasses
 import json
-import subprocess
+import math
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxgpuops._core.table import format_table
-from jaxgpuops.cli import timing
+from jaxgpuops.cli import clock, timing
 from jaxgpuops.cli.errors import CommandError, check_writable
 from jaxgpuops.cli.info import versions
 from jaxgpuops.cli.rows import FAMILIES
@@ -40,6 +41,7 @@ class Result:
     target: float
     floor_ms: float
     error: float
+    most_error: float
     first_call_s: float
     temporary_bytes: int
     missed: list[str]
@@ -47,8 +49,7 @@ class Result:
 
 def _ceilings(gpu: team.Device) -> Ceilings:
     x = jax.random.bits(jax.random.key(0), (2**28,), "uint32")
-    query = ["nvidia-smi", "--id=0", "--query-gpu=clocks.max.sm", "--format=csv,noheader,nounits"]
-    cycles_per_ms = 1000 * int(subprocess.check_output(query))
+    cycles_per_ms = clock.peak_khz()
     single, double = {(8, 0): (64, 32), (9, 0): (128, 64), (10, 0): (128, 64)}.get(
         gpu.capability, (128, 2)
     )
@@ -77,7 +78,11 @@ def _measure(row: Row, ceilings: Ceilings, earlier: Mapping[str, Result]) -> Res
     speedup = peers[peer] / ours.ms
     own_bytes = sum(x.nbytes for x in jax.tree.leaves((row.operands, ours.result)))
     near_floor = ours.ms <= NEAR_FLOOR * floor
+    # Some rows measure their error on only a part of the result.
+    finite = all(jnp.isfinite(x).all() for x in jax.tree.leaves(ours.result))
+    error = row.error(ours.result) if finite else math.nan
     met = {
+        "error": error <= row.error_bound,  # Which NaN fails.
         "speed": speedup >= row.target or (near_floor and not row.strict),
         "first call": row.whole_program or ours.first_call_s < FIRST_CALL_LIMIT_S,
         "memory": row.whole_program or ours.temporary_bytes < own_bytes,
@@ -92,7 +97,8 @@ def _measure(row: Row, ceilings: Ceilings, earlier: Mapping[str, Result]) -> Res
         speedup=speedup,
         target=row.target,
         floor_ms=floor,
-        error=row.error(ours.result),
+        error=error,
+        most_error=row.error_bound,
         first_call_s=ours.first_call_s,
         temporary_bytes=ours.temporary_bytes,
         missed=[limit for limit, holds in met.items() if not holds],
@@ -103,6 +109,10 @@ def _add_up(total: Total, earlier: Mapping[str, Result]) -> Result:
     """Its error, first call and memory are the worst of its rows'."""
     parts = [earlier[name] for name in total.rows]
     ms, peer_ms = sum(part.ms for part in parts), sum(part.peer_ms for part in parts)
+    met = {
+        "error": not any("error" in part.missed for part in parts),
+        "speed": peer_ms / ms >= total.target,
+    }
     return Result(
         name=total.name,
         shape=(),
@@ -113,11 +123,18 @@ def _add_up(total: Total, earlier: Mapping[str, Result]) -> Result:
         speedup=peer_ms / ms,
         target=total.target,
         floor_ms=sum(part.floor_ms for part in parts),
-        error=max(part.error for part in parts),
+        error=float(np.max([part.error for part in parts])),  # Python's max can drop NaN.
+        most_error=max(part.most_error for part in parts),
         first_call_s=max(part.first_call_s for part in parts),
         temporary_bytes=max(part.temporary_bytes for part in parts),
-        missed=["speed"] * (peer_ms / ms < total.target),
+        missed=[limit for limit, holds in met.items() if not holds],
     )
+
+
+def _verdict(result: Result) -> str:
+    if "error" in result.missed:
+        return f"WRONG: error not within {result.most_error:.0e}"
+    return "missed " + ", ".join(result.missed) if result.missed else "met"
 
 
 def _cells(result: Result) -> dict[str, str]:
@@ -132,16 +149,15 @@ def _cells(result: Result) -> dict[str, str]:
         "error": f"{result.error:.0e}",
         "first s": f"{result.first_call_s:.1f}",
         "temp MB": f"{result.temporary_bytes / 1e6:.1f}",
-        "verdict": "missed " + ", ".join(result.missed) if result.missed else "met",
+        "verdict": _verdict(result),
     }
 
 
 def run(family: str | None, json_path: Path | None) -> None:
     gpu = team.present_device()
     if gpu is None or not gpu.supported:
-        raise CommandError(
-            "it times GPU kernels, and needs a supported NVIDIA GPU; see `jaxgpuops info`."
-        )
+        reason = gpu.why_unsupported if gpu else "JAX sees no NVIDIA GPU"
+        raise CommandError(f"it times GPU kernels, and {reason}.")
     if json_path:
         check_writable(json_path)
     results: dict[str, Result] = {}
@@ -149,8 +165,10 @@ def run(family: str | None, json_path: Path | None) -> None:
         ceilings = _ceilings(gpu)
         for name in [family] if family else FAMILIES:
             for row in FAMILIES[name]():
-                if row.name in results:  # Two families share it, and the first's target stands.
-                    continue
+                if row.name in results:
+                    raise CommandError(
+                        f"two rows are named {row.name!r}; rename the one in {name}."
+                    )
                 print(f"{row.name} ... ", end="", file=sys.stderr, flush=True)
                 if isinstance(row, Total):
                     results[row.name] = _add_up(row, results)
@@ -164,7 +182,11 @@ def run(family: str | None, json_path: Path | None) -> None:
     cells = [_cells(result) for result in results.values()]
     print(format_table(list(cells[0]), [list(row.values()) for row in cells]))
     if json_path:
-        rows = [dataclasses.asdict(result) for result in results.values()]
+        rows = [
+            # JSON has no NaN.
+            {**dataclasses.asdict(r), "error": r.error if math.isfinite(r.error) else None}
+            for r in results.values()
+        ]
         report = {
             "device": gpu.name,
             "versions": versions(),
@@ -172,3 +194,5 @@ def run(family: str | None, json_path: Path | None) -> None:
             "rows": rows,
         }
         json_path.write_text(json.dumps(report, indent=2) + "\n")
+    if wrong := [name for name, result in results.items() if "error" in result.missed]:
+        raise CommandError(f"{len(wrong)} row(s) gave a wrong result; the first is {wrong[0]!r}.")

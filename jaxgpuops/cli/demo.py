@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,35 +14,15 @@ from jaxgpuops._core.choice import Implementation
 from jaxgpuops.cli import timing
 from jaxgpuops.cli.errors import CommandError, check_writable
 from jaxgpuops.cli.orientation import analyse, pad_into_batch
+from jaxgpuops.cli.pictures import read_grey, sample
 from pallas_kernels import team
 
 SAMPLES = "camera", "coins", "text"  # scikit-image ships these, so nothing is downloaded.
 FORMATS = ".png", ".jpg", ".pdf", ".svg"
 
 
-def _read(path: Path) -> np.ndarray:
-    """The image in grey, from 0 to 1."""
-    from PIL import Image, ImageOps
-
-    try:
-        with Image.open(path) as image:
-            grey = np.asarray(ImageOps.exif_transpose(image).convert("F"), np.float64)
-    except Image.UnidentifiedImageError:
-        raise CommandError(f"can't read {path}: it is not an image that Pillow knows.") from None
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise CommandError.from_file("read", path, error) from None
-    grey = np.nan_to_num(grey, posinf=0, neginf=0)
-    return (grey - grey.min()) / (np.ptp(grey) or 1)
-
-
-def _samples() -> list[Path]:
-    from skimage import data
-
-    return [Path(data.data_dir, f"{name}.png") for name in SAMPLES]
-
-
 def _draw(
-    paths: Sequence[Path],
+    names: Sequence[str],
     images: Sequence[np.ndarray],
     angles: np.ndarray,
     coherences: np.ndarray,
@@ -52,13 +33,13 @@ def _draw(
     ratios = [np.clip(image.shape[0] / image.shape[1], 0.25, 2) for image in images]
     figure = Figure(figsize=(12, 3.8 * sum(ratios) + 0.4 * len(images) + 0.8), layout="constrained")
     grid = figure.subplots(len(images), 3, squeeze=False, height_ratios=ratios)
-    for axes, path, image, angle, coherence in zip(
-        grid, paths, images, angles, coherences, strict=True
+    for axes, name, image, angle, coherence in zip(
+        grid, names, images, angles, coherences, strict=True
     ):
         height, width = image.shape
         angle, coherence = np.degrees(angle[:height, :width]), coherence[:height, :width]
         axes[0].imshow(image, cmap="gray")
-        axes[0].set_title(f"{path.name}, {width} x {height}", parse_math=False)
+        axes[0].set_title(f"{name}, {width} x {height}", parse_math=False)
         axes[1].imshow(np.zeros_like(image), cmap="gray")
         hues = axes[1].imshow(
             angle, cmap="hsv", vmin=0, vmax=180, alpha=coherence**2, interpolation_stage="rgba"
@@ -79,14 +60,24 @@ def _draw(
     figure.savefig(output, dpi=90)
 
 
-def run(paths: Sequence[Path], output: Path) -> None:
-    if not all(map(importlib.util.find_spec, ("matplotlib", "PIL", "skimage"))):
-        raise CommandError('it needs the "demo" extra: pip install matplotlib pillow scikit-image')
-    paths = paths or _samples()
-    images = [_read(path) for path in paths]
+def _check_output(output: Path, inputs: Sequence[Path]) -> None:
+    for path in inputs:
+        if os.path.exists(output) and output.samefile(path):
+            raise CommandError(f"can't write {output}: it is the input {path}; pass another -o.")
     if output.suffix.lower() not in FORMATS:
         raise CommandError(f"can't write {output}: its name must end in {', '.join(FORMATS)}.")
     check_writable(output)
+
+
+def run(paths: Sequence[Path], output: Path) -> None:
+    if not all(
+        map(importlib.util.find_spec, ("matplotlib", "OpenImageIO" if paths else "skimage"))
+    ):
+        raise CommandError(
+            'it needs the "demo" extra: pip install matplotlib OpenImageIO scikit-image'
+        )
+    images = [*map(read_grey, paths)] or [*map(sample, SAMPLES)]
+    _check_output(output, paths)
     operands = jax.device_put(pad_into_batch(images))
     print(f"{len(images)} image(s), padded into a batch of shape {operands[0].shape}.")
 
@@ -96,7 +87,8 @@ def run(paths: Sequence[Path], output: Path) -> None:
     if gpu and on_gpu:
         print(f"Running the kernels on {gpu.name}.")
     else:
-        print("No supported NVIDIA GPU, so the same kernels run in the interpreter, which is slow.")
+        reason = gpu.why_unsupported if gpu else "JAX sees no NVIDIA GPU"
+        print(f"Running the kernels in the interpreter, which is slow: {reason}.")
     ours, reference = (
         functools.partial(analyse, implementation=i) for i in (implementation, "reference")
     )
@@ -113,5 +105,5 @@ def run(paths: Sequence[Path], output: Path) -> None:
     if on_gpu:
         fast, slow = (timing.measure(f, *operands).ms for f in (ours, reference))
         print(f"GPU time: {fast:.3f} ms on the kernels, {slow:.3f} ms on the reference.")
-    _draw(paths, images, angle, coherence, output)
+    _draw([path.name for path in paths] or SAMPLES, images, angle, coherence, output)
     print(f"Wrote {output}")

@@ -46,6 +46,7 @@ def step_row(shape: tuple[int, ...], dtype: str) -> Row:
         target=1,
         peers={"with lax": by_lax},
         whole_program=True,
+        tf32=True,
     )
 
 

@@ -127,6 +127,7 @@ def rows_for_layer(layer: Layer, targets: tuple[float, ...], **peers: Function) 
             peers={key: _pass(name, functools.partial(f, layer)) for key, f in peers.items()},
             products=layer.products,
             unit=f"{8 * operands[0].dtype.itemsize}-bit tensor" if layer.outputs else None,
+            tf32=bool(layer.outputs),
         )
 
 

@@ -14,7 +14,9 @@ from jaxgpuops.cli.rows.row import Function, Row, normal, relative_error
 MOST_COST = 2
 
 
-def _row(name: str, f: Function, *operands: Any, like: Function | None = None) -> Row:
+def _row(
+    name: str, f: Function, *operands: Any, like: Function | None = None, **options: Any
+) -> Row:
     """The error is from the reference of `like`, or else of `f`."""
 
     def error(result: Any) -> float:
@@ -31,6 +33,7 @@ def _row(name: str, f: Function, *operands: Any, like: Function | None = None) -
         peers={"jnp.add": lambda x, *_: jnp.add(x, x)},
         strict=True,
         eager=True,
+        **options,
     )
 
 
@@ -44,9 +47,9 @@ def eager_rows() -> Iterator[Row]:
     yield _row("gaussian_filter", functools.partial(jgo.ndimage.gaussian_filter, sigma=2), image)
 
     layer = [normal(shape, "float32") for shape in [(4, 28, 28, 32), (32, 7, 7, 1), (32,)]]
-    yield _row("conv", functools.partial(jgo.conv, padding="SAME"), *layer)
+    yield _row("conv", functools.partial(jgo.conv, padding="SAME"), *layer, tf32=True)
 
     a = normal((1024, 3, 3), "float32")
     yield _row("eigh", jgo.eigh, a)
     yield _row("powmh", functools.partial(jgo.powmh, p=2.0), a)
-    yield _row("mask_padding", jgo.mask_padding, image, jnp.arange(256, dtype=np.int32))
+    yield _row("mask_padding", jgo.mask_padding, image, jnp.arange(256, dtype=np.int32), exact=True)

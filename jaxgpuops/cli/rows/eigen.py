@@ -34,9 +34,8 @@ def rows_for_matrices(n: int, batch: int, dtype: str, target: float) -> Iterator
     def error(result: Any) -> float:
         w, v = (_checked(x, n) for x in result)
         adjoint = v.conj().mT
-        return max(
-            _distance((v * w[:, None]) @ adjoint, checked), _distance(adjoint @ v, np.eye(n))
-        )
+        residual = _distance((v * w[:, None]) @ adjoint, checked)
+        return float(np.maximum(residual, _distance(adjoint @ v, np.eye(n))))  # It keeps NaN.
 
     peers = {"cuSOLVER": jnp.linalg.eigh}
     yield Row(f"eigh {name}", jgo.eigh, [a], error, 2 * a.nbytes + value_bytes, target, peers)
@@ -110,4 +109,6 @@ def eigh_rows() -> Iterator[Row]:
 def size_rows() -> Iterator[Row]:
     """Time against n, on batches that fill the GPU. The target is only to beat cuSOLVER."""
     for n in 2, 3, 4, 6, 8, 11, 12, 16, 17, 20, 24, 32, 33, 40, 48, 64, 65, 80, 96, 128:
-        yield from rows_for_matrices(n, min(2**20, 2**25 // n**2), "float32", target=1)
+        # `eigh_rows` already has 2^20 of the two smallest.
+        batch = 10**6 if n < 4 else min(2**20, 2**25 // n**2)
+        yield from rows_for_matrices(n, batch, "float32", target=1)

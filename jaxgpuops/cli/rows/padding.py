@@ -31,6 +31,7 @@ def blocked_row(block: int, shape: tuple[int, ...], dtype: str, target: float) -
         target=target,
         peers={"where": where, ".at[].set": lambda y: y.at[:, -1, ..., live:].set(0)},
         in_place=True,
+        exact=True,
     )
 
 
@@ -65,4 +66,5 @@ def ragged_row() -> Row:
         target=5,
         peers={"where": where, ".at[].set": scatter},
         in_place=True,
+        exact=True,
     )

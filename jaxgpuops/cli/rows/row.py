@@ -13,6 +13,17 @@ Function = Callable[..., Any]
 # Data repeats, since drawing it all takes minutes. A prime, so that the repeats fall out of step.
 NOISE_PERIOD = 4_194_301
 
+# The largest error of a right result, by the first operand's type. Each is at least three times
+# what the benchmark measures.
+MOST_ERROR = {
+    "bfloat16": 1e-2,
+    "float32": 1e-4,
+    "complex64": 1e-4,
+    "float64": 1e-9,
+    "complex128": 1e-9,
+}
+TF32_ERROR = 3e-3
+
 
 @dataclasses.dataclass(frozen=True)
 class Row:
@@ -32,6 +43,15 @@ class Row:
     in_place: bool = False
     eager: bool = False  # Whether to time the host's part of an eager call, and not the kernels.
     whole_program: bool = False  # Its memory and its first call are then XLA's, and not judged.
+    exact: bool = False  # Whether it only moves bits, and so may have no error.
+    tf32: bool = False  # Whether it, or what it is checked against, may multiply float32 as TF32.
+
+    @property
+    def error_bound(self) -> float:
+        if self.exact:
+            return 0
+        dtype = self.operands[0].dtype.name
+        return TF32_ERROR if self.tf32 and dtype == "float32" else MOST_ERROR[dtype]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,7 @@ from jaxgpuops.cli.rows.row import Function, Row, by, normal, relative_error
 MOST_SLOWDOWN = 1.2
 
 
-def auto_row(name: str, f: Function, operands: Sequence[Any], in_place: bool = False) -> Row:
+def auto_row(name: str, f: Function, operands: Sequence[Any], **options: Any) -> Row:
     """`f` takes `implementation`, and returns one real array."""
     reference = jax.jit(functools.partial(f, implementation="reference"))
     return Row(
@@ -26,8 +26,8 @@ def auto_row(name: str, f: Function, operands: Sequence[Any], in_place: bool = F
         target=1 / MOST_SLOWDOWN,
         peers={"reference": reference},
         strict=True,
-        in_place=in_place,
         whole_program=True,
+        **options,
     )
 
 
@@ -48,7 +48,7 @@ def _layer_rows(batch: int, side: int) -> Iterator[Row]:
     f = functools.partial(jgo.conv, padding="SAME")
     for name, width, dtype in ("depthwise", 1, "float32"), ("dense", 64, "bfloat16"):
         operands = normal((batch, side, side, 64), dtype), normal((64, 3, 3, width), dtype, 1)
-        yield auto_row(f"conv, {name} 3x3", f, operands)
+        yield auto_row(f"conv, {name} 3x3", f, operands, tf32=True)
 
 
 def _eigh_rows(entries: int) -> Iterator[Row]:
@@ -66,11 +66,12 @@ def _padding_rows(elements: int) -> Iterator[Row]:
         rows = elements // length
         lengths = np.random.default_rng(0).integers(length // 2, length + 1, rows, np.int32)
         operands = normal((rows, length), "float32"), jax.device_put(lengths)
-        yield auto_row("mask_padding", jgo.mask_padding, operands, in_place=True)
+        yield auto_row("mask_padding", jgo.mask_padding, operands, in_place=True, exact=True)
     layout = jgo.BlockedLayout("nChw16c", (elements // 1024, 3, 8, 8))
     zero = functools.partial(jgo.zero_pad, layout=layout)
     for name, in_place in ("zero_pad", True), ("zero_pad, not donated", False):
-        yield auto_row(name, zero, [normal(layout.physical_shape, "float32")], in_place)
+        y = normal(layout.physical_shape, "float32")
+        yield auto_row(name, zero, [y], in_place=in_place, exact=True)
 
 
 def auto_rows() -> Iterator[Row]:

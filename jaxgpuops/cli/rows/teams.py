@@ -48,6 +48,7 @@ def team_rows(size: int = 2**28) -> Iterator[Row]:
         lambda result: float((result != x).any()),
         bytes_moved=2 * x.nbytes,
         target=1,
+        exact=True,
     )
     yield Row(
         f"parallel_reduce sum {size} float32",

@@ -73,7 +73,7 @@ def as_pass(role, layer, arrays, result_type, bias=None):
     return Pass(role, ours, arrays, bias)
 
 
-def random_pass(rng, role):
+def random_pass(rng, role, spoiled=False):
     """A pass that the tensor cores take, on whole numbers, and its exact result."""
     while True:
         layer = dense_layer(rng, general=rng.random() < 0.3)
@@ -88,11 +88,28 @@ def random_pass(rng, role):
         case = as_pass(role, layer, {"x": x, "w": w, "y": y}, result_type, bias)
         if plan.takes(case.dense_problem()):
             break
+    if spoiled:
+        conv_oracle.spoil(rng, x)
     if role == "w":
         expected = layer.weight_gradient(x, y)[None]
     else:
         expected = layer.forward(x, w[0]) if role == "y" else layer.data_gradient(y, w[0])
     return case, (expected + (0 if bias is None else bias[0].astype(float))).astype(result_type)
+
+
+def exact_pass(role, layer, first, second):
+    """A float32 pass on these two of x, w and y, in that order, and its result in float64."""
+    known = dict(zip("xwy".replace(role, ""), (first, second), strict=True))
+    with np.errstate(invalid="ignore"):
+        if role == "w":
+            expected = layer.weight_gradient(first, second)[None]
+        else:
+            known["w"] = known["w"][None]
+            forward = role == "y"
+            expected = (
+                layer.forward(first, second) if forward else layer.data_gradient(second, first)
+            )
+    return as_pass(role, layer, {**known, role: expected}, np.float32), expected
 
 
 def random_plan(rng, case, choices):

@@ -3,7 +3,8 @@
 It stands in for `team.launch`, and checks all that a body decides: its views, addresses, tables
 and barriers. It knows nothing of the instructions' encodings; the GPU tests cover those.
 Shared memory and outputs start as NaN. A product reads its operands as late as the hardware may,
-and so does a store, so a stage that is released too soon gives a wrong answer.
+and so does a store, so a stage that is released too soon gives a wrong answer. As on the GPU, a
+load rounds float32 to TF32, and a product ignores any bits past those.
 """
 
 import collections
@@ -16,9 +17,22 @@ import numpy as np
 
 from pallas_kernels import team
 from pallas_kernels.team import ROW_BYTES, WARP_SIZE
+from pallas_kernels.team.hopper import Source
+from pallas_kernels.team.hopper_ptx import MAP_BYTES
 from pallas_kernels.team.policy import allocations
 
 PATIENCE_S = 60
+
+
+def cut_to_tf32(x):
+    return (x.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
+
+
+def round_to_tf32(x):
+    """To nearest, and a tie to even."""
+    bits = x.view(np.uint32)
+    rounded = cut_to_tf32(bits + np.uint32(0xFFF) + (bits >> 13 & 1))
+    return np.where(np.isnan(x), np.float32(np.nan), rounded)
 
 
 class Team:
@@ -88,6 +102,7 @@ class Warp:
         self.league_rank, self.league_size = rank, policy.league_size
         self.team_rank = np.arange(WARP_SIZE, dtype=np.int32) + warp * WARP_SIZE
         self.products, self.stores, self.added = [], [], 0
+        self.workspaces, self.has_unfenced_loads = allocations(policy, 1), False
 
     def warp_rank(self):
         return self.warp
@@ -133,13 +148,14 @@ class Warp:
         """A warp's lanes are always together."""
 
     def publish_shared(self):
-        """There is only one view of memory."""
+        self.has_unfenced_loads = False
 
     def create_barrier(self, barrier, arrivals):
         self.team.barriers[barrier] = collections.Counter(arrivals=arrivals)
 
     def arrive(self, barrier, mask):
         if mask:
+            assert not self.has_unfenced_loads, "a stage is freed with no fence after its loads"
             self.team.count(int(barrier), 1)
 
     def expect_bytes(self, barrier, count):
@@ -148,10 +164,18 @@ class Warp:
     def wait(self, barrier, parity):
         self.team.wait(int(barrier), parity)
 
-    def load_box(self, buffer, views, which, corner, address, barrier):
+    def open_source(self, buffer, views):
+        if buffer.dtype == np.float32:
+            assert self.workspaces[f"{buffer.name}_maps"].size == len(views) * MAP_BYTES
+        return Source(buffer, views)
+
+    def load_box(self, source, which, corner, address, barrier):
+        buffer, views, _ = source
         indices, inside = box_indices(buffer, views[which], corner)
         rows = self.team.rows(int(address), len(indices), buffer.dtype)
         rows[:] = np.where(inside, buffer.ref[indices * inside], 0)
+        if buffer.dtype == np.float32:
+            rows[:] = round_to_tf32(rows)
         self.team.count(int(barrier), expected_bytes=-rows.nbytes)
 
     def store_box(self, buffer, views, which, corner, address):
@@ -183,14 +207,17 @@ class Warp:
         assert len(sums) % 4 == 0
         assert len(sums) <= 128
         self.products.append((a, b, len(sums), dtype))
+        self.has_unfenced_loads |= bool(a.runs) and dtype == np.float32
         return sums
 
     def finish_earlier_products(self, pending=1):
         while len(self.products) > pending:
             a, b, count, dtype = self.products.pop(0)
-            left = self._lines(a, 64, dtype)[16 * (self.warp % 4) :][:16].astype(np.float32)
+            left = self._lines(a, 64, dtype)[16 * (self.warp % 4) :][:16]
             with np.errstate(all="ignore"):  # Halo columns may hold anything.
-                product = left @ self._lines(b, 2 * count, dtype).astype(np.float32).T
+                factors = left, self._lines(b, 2 * count, dtype)
+                left, right = (cut_to_tf32(x.astype(np.float32)) for x in factors)
+                product = left @ right.T
                 self.added = self.added + product[self._places_of_sums(count)]
 
     def finish_products(self, sums):

@@ -99,6 +99,9 @@ def _gradient_tiles(schedule: Schedule) -> list[Shape]:
         sorted({*lengths, *(n for n in (2, 4, 8, 16, 32, 64, 128, 256) if n < max(2 * size, 17))})
         for lengths, size in zip(_choices(schedule.sizes), schedule.sizes, strict=True)
     ]
+    for a, size in enumerate(schedule.sizes):
+        if schedule.overhang_reads[a]:  # See GradientTiling.
+            choices[a] = [length for length in choices[a] if length <= size]
     by_size: dict[int, list[Tiling]] = {}
     for tile in _tiles(choices, 2 * RUN, 256):
         if math.prod(tile) % (2 * RUN) == 0:

@@ -75,7 +75,7 @@ class _Team:
 
     def load_data(self, data: Buffer) -> None:
         tiling, member, schedule = self.tiling, self.member, self.tiling.schedule
-        views = schedule.data_views((*tiling.box, tiling.problem.row))
+        source = member.open_source(data, schedule.data_views((*tiling.box, tiling.problem.row)))
         view_numbers = [schedule.data_phases.index(load.phase) for load in schedule.loads]
         offsets = list(zip(*(load.offset for load in schedule.loads), strict=True))
 
@@ -84,7 +84,7 @@ class _Team:
                 at = [c + member.look_up(o, number) for c, o in zip(corner, offsets, strict=True)]
                 view = member.look_up(view_numbers, number)
                 stage = self.data.fill(turn, tiling.box_bytes)
-                member.load_box(data, views, view, [*at, first], *stage)
+                member.load_box(source, view, [*at, first], *stage)
 
             loads = self._span(map(len, schedule.loads_by_phase.values()), phase)
             return self._for_each_chunk(loads, load, turn)
@@ -99,6 +99,7 @@ class _Team:
             taps = [problem.taps - 1 - tap for tap in taps]
             shape = problem.layer_inputs, problem.taps, problem.layer_outputs
         view = team.View(0, shape, team.strides_of(shape), (SUM_ROWS, 1, problem.row))
+        source = member.open_source(weights, [view])
 
         def load_tile(_: list[Value], channel: Value, phase: Value, turn: Value) -> Value:
             def load(first: Value, number: Value, turn: Value) -> None:
@@ -107,7 +108,7 @@ class _Team:
                 for group in range(tiling.channel_groups):
                     at = [channel + group * SUM_ROWS, tap, first]
                     at = at[::-1] if problem.reverses_weights else at
-                    member.load_box(weights, [view], 0, at, address + group * GROUP_BYTES, barrier)
+                    member.load_box(source, 0, at, address + group * GROUP_BYTES, barrier)
 
             return self._for_each_chunk(self._taps(phase), load, turn)
 

@@ -88,6 +88,14 @@ class Schedule:
         return tuple(team.ceil_div(axis.outputs, axis.spread) for axis in self.problem.axes)
 
     @functools.cached_property
+    def overhang_reads(self) -> tuple[bool, ...]:
+        """For each axis, whether a window past the last would start in data that others read."""
+        return tuple(
+            axis.outputs * axis.stride - axis.low < axis.size + min(axis.high, 0)
+            for axis in self.problem.axes
+        )
+
+    @functools.cached_property
     def data_phases(self) -> list[Shape]:
         return sorted({load.phase for load in self.loads})
 

@@ -6,6 +6,7 @@ row of shared memory, so a tap's shift is a number of rows.
 
 import dataclasses
 import functools
+import itertools
 import math
 
 import numpy as np
@@ -15,6 +16,7 @@ from pallas_kernels.dense.jobs import Jobs
 from pallas_kernels.dense.problem import SUM_ROWS, SUM_TYPE, Problem, Shape
 from pallas_kernels.dense.schedule import Schedule
 from pallas_kernels.team import KIB, ROW_BYTES
+from pallas_kernels.team.hopper import source_scratch
 
 RUN = 8  # The tensor cores take rows in runs of this many.
 MOST_STAGES = 8
@@ -75,6 +77,16 @@ class Tiling:
         *spatial_counts, batch_count = self.tile_counts
         batch, *spatial = team.unravel(tile, (batch_count, *spatial_counts))
         return [place * size for place, size in zip((*spatial, batch), self.team_tile, strict=True)]
+
+    def _policy(
+        self, teams: int, warpgroups: int, scratch: dict[str, team.Scratch], **view_counts: int
+    ) -> team.TeamPolicy:
+        """With one more warpgroup, which loads the data and these other sources."""
+        maps = source_scratch(
+            self.problem.dtype, data=len(self.schedule.data_phases), **view_counts
+        )
+        threads = (warpgroups + 1) * team.WARPGROUP_SIZE
+        return team.TeamPolicy(teams, threads, scratch=scratch | maps, teams_in_flight=teams)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,15 +170,19 @@ class ForwardTiling(Tiling):
 
     @functools.cached_property
     def policy(self) -> team.TeamPolicy:
-        threads = (self.warpgroups + 1) * team.WARPGROUP_SIZE
         teams = min(self.tiles, self.device.cores)
         teams -= teams % self.channel_tiles if self.keeps_weights else 0
-        return team.TeamPolicy(teams, threads, scratch=self.scratch)
+        return self._policy(teams, self.warpgroups, self.scratch, weights=1)
 
 
 @dataclasses.dataclass(frozen=True)
 class GradientTiling(Tiling):
-    """A team has one job, for some groups of 64 outputs, and sums every `splits`-th tile."""
+    """A team has one job, for some groups of 64 outputs, and sums every `splits`-th tile.
+
+    A tile that overhung the result would multiply data by zeros, and so give its NaN to taps that
+    never meet it. Where that could be, the *first* tile is the short one, by a view of the
+    cotangent that ends early. Its zeros then meet only the products that the second tile adds.
+    """
 
     jobs: Jobs
     channel_groups: int
@@ -182,6 +198,30 @@ class GradientTiling(Tiling):
     @property
     def tiles(self) -> int:
         return math.prod(self.tile_counts)
+
+    @functools.cached_property
+    def overlaps(self) -> Shape:
+        """Along each axis, the positions that the first tile shares with the second."""
+        along = zip(self.schedule.sizes, self.tile, self.schedule.overhang_reads, strict=True)
+        return tuple(-size % length * reads for size, length, reads in along)
+
+    @property
+    def cotangent_views(self) -> list[team.View]:
+        """For each choice of the axes with an overlap on which a tile is the first."""
+        (whole,) = self.schedule.result_views((*self.tile, self.problem.row))
+        along = zip(self.schedule.sizes, self.tile, self.overlaps, strict=True)
+        ends = ((size, length - shared) if shared else (size,) for size, length, shared in along)
+        shapes = itertools.product(*ends, whole.shape[-1:])
+        return [dataclasses.replace(whole, shape=shape) for shape in shapes]
+
+    def place(self, tile: team.Value) -> tuple[list[team.Value], team.Value]:
+        """A tile's first position, and the number of its view of the cotangent."""
+        corner, view = self.corner(tile), 0
+        for a, shared in enumerate(self.overlaps):
+            if shared:
+                is_first = team.select(corner[a] == 0, np.int32(1), np.int32(0))
+                corner[a], view = corner[a] - (1 - is_first) * shared, 2 * view + is_first
+        return corner, view
 
     @functools.cached_property
     def splits(self) -> int:
@@ -246,8 +286,9 @@ class GradientTiling(Tiling):
         stages = min(max((self.device.max_shared_bytes - KIB) // stage, 3), MOST_STAGES)
         sums = self.warpgroups * SUM_ROWS * self.columns * self.parts_type.itemsize
         stage = max(stage, team.round_up(team.ceil_div(sums, stages), KIB))  # They leave by it.
-        return team.TeamPolicy(
+        return self._policy(
             len(self.jobs.all) * self.channel_tiles * self.splits,
-            (self.warpgroups + 1) * team.WARPGROUP_SIZE,
-            scratch={"ring": _bytes(stages, stage), "barriers": _bytes(KIB)},
+            self.warpgroups,
+            {"ring": _bytes(stages, stage), "barriers": _bytes(KIB)},
+            cotangent=2 ** sum(map(bool, self.overlaps)),
         )

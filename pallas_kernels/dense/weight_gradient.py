@@ -38,8 +38,8 @@ class _Team:
     def load(self, data: Buffer, cotangent: Buffer) -> None:
         tiling, member, schedule = self.tiling, self.member, self.tiling.schedule
         row = tiling.problem.row
-        data_views = schedule.data_views((*tiling.box, row))
-        cotangent_views = schedule.result_views((*tiling.tile, row))
+        data_source = member.open_source(data, schedule.data_views((*tiling.box, row)))
+        cotangent_source = member.open_source(cotangent, tiling.cotangent_views)
         boxes = []  # Each is a view's number, the offsets, and the first input.
         for box_of_each_job in zip(*tiling.jobs.boxes, strict=True):
             loads = [(schedule.loads[number], first) for number, first in box_of_each_job]
@@ -47,15 +47,15 @@ class _Team:
             boxes.append([member.look_up(column, self.job) for column in zip(*table, strict=True)])
 
         def load_tile(turn: Value, _: None) -> None:
-            corner = tiling.corner(self.split + turn * tiling.splits)
+            corner, cut = tiling.place(self.split + turn * tiling.splits)
             stage, barrier = self.ring.fill(turn, tiling.loaded_bytes)
             for i in range(tiling.cotangent_boxes):
                 at, address = [*corner, self.channel + i * row], stage + i * tiling.cotangent_bytes
-                member.load_box(cotangent, cotangent_views, 0, at, address, barrier)
+                member.load_box(cotangent_source, cut, at, address, barrier)
             for i, (view, *offsets) in enumerate(boxes):
                 at = [c + offset for c, offset in zip([*corner, 0], offsets, strict=True)]
                 address = stage + self._data_start + i * tiling.data_bytes
-                member.load_box(data, data_views, view, at, address, barrier)
+                member.load_box(data_source, view, at, address, barrier)
 
         member.loop(0, self._turns, 1, load_tile, None)
 
@@ -77,6 +77,9 @@ class _Team:
             data = Matrix(stage + own_data, tiling.data_runs, block_distance=tiling.block_distance)
             sums = member.start_product(sums, cotangent, data, tiling.problem.dtype)
             member.finish_earlier_products()
+            if tiling.problem.dtype == SUM_TYPE:  # Its loads must be ordered before the next copy.
+                member.publish_shared()
+                member.warp_barrier()
             self.ring.release(turn - 1, turn > 0)
             return sums
 

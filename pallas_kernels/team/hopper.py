@@ -10,7 +10,7 @@ Sums are a float32 matrix of 64 rows, in a vector. Element i of thread t of the 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,10 +23,12 @@ from pallas_kernels.team import hopper_ptx, mosaic, ptx
 from pallas_kernels.team.member import Buffer
 from pallas_kernels.team.mosaic import Registers, in_each_thread
 from pallas_kernels.team.policy import WARPGROUP_SIZE
+from pallas_kernels.team.scratch import Scratch
 from pallas_kernels.team.tiles import ROW_BYTES, Matrix, View
 from pallas_kernels.team.values import Value
 
 _WORD: mosaic.ResultType = None, np.dtype(np.int32)
+_ADDRESS: mosaic.ResultType = None, np.dtype(np.int64)  # In global memory.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +42,23 @@ class _AsView(mgpu.MemRefTransform):
         return memref.reinterpret_cast(viewed, ref, [], [], [], [start], shape, strides)
 
 
+class Source(NamedTuple):
+    """The views of a buffer that one warp loads boxes from."""
+
+    buffer: Buffer
+    views: Sequence[View]
+    own_maps: Value = None  # Their address in global memory, if the launch's maps don't serve.
+
+
+def source_scratch(dtype: np.dtype, **view_counts: int) -> dict[str, Scratch]:
+    """What a policy needs for `open_source`, on the buffers of these names."""
+    return {
+        f"{name}_maps": Scratch((count, hopper_ptx.MAP_BYTES), np.int8, level=1)
+        for name, count in view_counts.items()
+        if dtype == np.float32
+    }
+
+
 def _words(values: Sequence[Value]) -> list[Value]:
     return [jnp.asarray(value).astype(np.int32) for value in values]
 
@@ -48,17 +67,18 @@ def _issue(instruction: Callable[..., Any], *values: Value) -> None:
     in_each_thread(lambda *words: instruction(*(word for (word,) in words)), *_words(values))
 
 
+def _tensor_maps(views: Sequence[View], context: Any, ref: ir.Value) -> list[ir.Value]:
+    pointers = (compat.tensor_map(context, ref, _AsView(v), v.box, ROW_BYTES) for v in views)
+    return [llvm.ptrtoint(ptx.integer(64), pointer) for pointer in pointers]
+
+
 def _copy(
     instruction: Callable[..., None], views: Sequence[View], *values: Value, **buffer: Any
 ) -> None:
-    def tensor_maps(context: Any, ref: ir.Value) -> list[ir.Value]:
-        pointers = (compat.tensor_map(context, ref, _AsView(v), v.box, ROW_BYTES) for v in views)
-        return [llvm.ptrtoint(ptx.integer(64), pointer) for pointer in pointers]
-
     def emit(maps: list[ir.Value], which: Registers, *words: Registers) -> None:
         instruction(hopper_ptx.choose(maps, *which), *(word for (word,) in words))
 
-    in_each_thread(emit, *_words(values), locate=tensor_maps, **buffer)
+    in_each_thread(emit, *_words(values), locate=functools.partial(_tensor_maps, views), **buffer)
 
 
 def _update(emit: Callable[..., Registers], sums: Value, *values: Value) -> Value:
@@ -112,20 +132,38 @@ class HopperMember(mosaic.MosaicMember):
         _issue(functools.partial(hopper_ptx.meet, threads=warpgroups * WARPGROUP_SIZE), name)
 
     def publish_shared(self) -> None:
-        """After the next barrier, the copy engine sees what this thread wrote to shared memory."""
+        """Copies after the next barrier follow this thread's loads and stores in shared memory."""
         _issue(hopper_ptx.publish_shared)
 
+    def open_source(self, buffer: Buffer, views: Sequence[View]) -> Source:
+        """Once for each buffer, by the warp that will load it. float32 arrives rounded to TF32."""
+        if buffer.dtype != np.float32:
+            return Source(buffer, views)
+        # Mosaic makes no map of that type, and its own are read-only, so each team edits a copy.
+        room = self.scratch[f"{buffer.name}_maps"]
+        (base,) = in_each_thread(lambda base: [[base]], results=[_ADDRESS], writes=[room])
+        own_maps = base + room.start
+        in_each_thread(
+            lambda maps, target: hopper_ptx.copy_maps_as_tf32(maps, *target),
+            own_maps,
+            reads=[buffer],
+            locate=functools.partial(_tensor_maps, views),
+        )
+        return Source(buffer, views, own_maps)
+
     def load_box(
-        self,
-        buffer: Buffer,
-        views: Sequence[View],
-        which: Value,
-        corner: Sequence[Value],
-        address: Value,
-        barrier: Value,
+        self, source: Source, which: Value, corner: Sequence[Value], address: Value, barrier: Value
     ) -> None:
-        """Starts to copy a box of views[which] to consecutive rows."""
-        _copy(hopper_ptx.load_box, views, which, address, barrier, *corner, reads=[buffer])
+        """Starts to copy a box of the source's views[which] to consecutive rows."""
+        (buffer, views, own_maps), operands = source, (address, barrier, *corner)
+        if own_maps is None:
+            _copy(hopper_ptx.load_box, views, which, *operands, reads=[buffer])
+            return
+        in_each_thread(
+            lambda *words: hopper_ptx.load_box(*(word for (word,) in words)),
+            own_maps + which * hopper_ptx.MAP_BYTES,
+            *_words(operands),
+        )
 
     def store_box(
         self,
@@ -143,9 +181,11 @@ class HopperMember(mosaic.MosaicMember):
         _issue(hopper_ptx.finish_stores)
 
     def start_product(self, sums: Value, a: Matrix, b: Matrix, dtype: np.dtype) -> Value:
-        """Adds to each sum the products of a line of `a` and one of `b`. float32 is cut to TF32.
+        """Adds to each sum the products of a line of `a` and one of `b`.
 
-        Until `finish_products`, the result may go only to another product.
+        Until `finish_products`, the result may go only to another product. Of float32, it ignores
+        the bits that TF32 lacks. Along rows it reads float32 with ordinary loads, so a copy over
+        those rows needs `publish_shared` first.
         """
 
         def emit(sums: Registers, left: ir.Value, right: ir.Value, thread: ir.Value) -> Registers:

@@ -15,6 +15,8 @@ from pallas_kernels.team.tiles import ROW_BYTES, Matrix
 
 RUN_BYTES = 8 * ROW_BYTES  # The shuffle of a row's pieces repeats after eight rows.
 STEP_BYTES = 32  # Of each row, summed by one instruction.
+MAP_BYTES = 128  # Of a tensor map, the copy engine's description of a view.
+TF32_ELEMENTS = 11  # Among a tensor map's element types.
 
 
 def _in_one_lane(text: str) -> str:
@@ -75,6 +77,24 @@ def choose(values: Sequence[ir.Value], which: ir.Value) -> ir.Value:
         here = arith.cmpi(arith.CmpIPredicate.eq, which, utils.c(i, which.type))
         chosen = arith.select(here, other, chosen)
     return chosen
+
+
+def copy_maps_as_tf32(tensor_maps: Sequence[ir.Value], target: ir.Value) -> None:
+    """Writes these to global memory, with the type that makes the copy engine round float32."""
+    assert len(tensor_maps) <= WARP_SIZE
+    lane, starts = _word("mov.u32 $0, %laneid;"), range(0, len(tensor_maps) * MAP_BYTES, MAP_BYTES)
+    for tensor_map, start in zip(tensor_maps, starts, strict=True):
+        words = ptx.advance(tensor_map, lane, 4), ptx.advance(target, lane, 4)
+        inline(f"{{.reg .b32 word; ld.b32 word, [$0]; st.global.b32 [$1 + {start}], word;}}", words)
+    ptx.warp_barrier(WARP_SIZE)
+    has_map = f".reg .pred has; setp.lt.u32 has, $1, {len(tensor_maps)};"
+    retype = f"tensormap.replace.tile.elemtype.global.b1024.b32 [$0], {TF32_ELEMENTS};"
+    inline(f"{{{has_map} @has {retype}}}", [ptx.advance(target, lane, MAP_BYTES), lane])
+    inline("fence.proxy.tensormap::generic.release.gpu;", [])
+    ptx.warp_barrier(WARP_SIZE)
+    for start in starts:
+        acquire = f"fence.proxy.tensormap::generic.acquire.gpu [$0], {MAP_BYTES};"
+        inline(acquire, [ptx.advance(target, start, 1)])
 
 
 def _box(first: int, rank: int) -> str:

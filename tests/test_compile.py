@@ -274,7 +274,9 @@ def test_the_gradient_under_a_filter_longer_than_its_result(dtype):
     assert temporary_bytes(gradient, ((230, 230), dtype), ((27, 27), dtype)) < 10**6
 
 
-@pytest.mark.parametrize("name", ["A100", "L4", "B200", "RTX 5090"])
+@pytest.mark.parametrize(
+    "name", ["A100", "AGX Orin", "L4", "B200", "B300", "AGX Thor", "RTX 5090", "GB10"]
+)
 @pytest.mark.slow
 def test_other_supported_gpus(name):
     if not team.named_device(name).supported:

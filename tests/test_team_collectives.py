@@ -53,13 +53,14 @@ def test_team_collectives_count_each_threads_first_lane(threads, lanes, kernel_i
 
     def expect(x):
         first = x[:, :, :1]
-        ranks = np.clip(np.arange(TEAMS) * 2 - 1, 0, threads - 1).reshape(-1, 1, 1)
+        ranks = (np.arange(TEAMS) * 2 - 1).reshape(-1, 1, 1)
+        chosen = np.take_along_axis(first, ranks % threads, 1)
         return (
             total(first, 1),
             first.min(1, keepdims=True),
             first.cumsum(1, x.dtype) - first,
             first[:, -1:],
-            np.take_along_axis(first, ranks, 1),
+            np.where((ranks >= 0) & (ranks < threads), chosen, np.int32(-(2**31))),
             (first > 90).any(1, keepdims=True),
             (first > -90).all(1, keepdims=True),
         )

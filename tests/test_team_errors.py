@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 
 from jaxgpuops import team
-from tests.team_runs import like
+from tests.team_runs import like, run_for
 
 X = np.arange(8, dtype=np.float32)
 SCRATCH = {
@@ -267,6 +267,95 @@ def test_an_index_too_narrow_for_its_array():
         trace(storing(lambda m, x: m.load(x, m.league_rank)), like((2**31,), np.float32))
 
 
+@pytest.mark.parametrize(
+    "number",
+    [2**32 + 1, np.int64(2**32 + 1), np.int64(-(2**31) - 1), np.uint32(2**31), np.array(2**40)],
+)
+@pytest.mark.parametrize(
+    ("name", "use"),
+    [
+        ("count", lambda m, x, out, n: m.team_range(n, lambda i: None)),
+        ("count", lambda m, x, out, n: m.vector_range(n, lambda i: i, team.Sum)),
+        ("count", lambda m, x, out, n: m.team_vector_range(n, lambda i: None)),
+        ("index", lambda m, x, out, n: m.load(x, n)),
+        ("index", lambda m, x, out, n: m.store(out, [m.team_rank, n], 1)),
+        ("lane", lambda m, x, out, n: m.shuffle(1, n)),
+    ],
+)
+def test_a_count_or_an_index_past_int32(name, use, number):
+    with pytest.raises(ValueError, match=f"{name} has the value {number}.*int32.*jax_enable_x64"):
+        trace(lambda *arguments: use(*arguments, number))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, x, out: m.store(m.scratch["own"], 0, np.int64(2**32)),
+        lambda m, x, out: m.team_reduce(np.int64(2**32)),
+        lambda m, x, out: m.team_reduce(1, team.Reducer(np.int64(2**32), jnp.minimum)),
+    ],
+)
+def test_a_value_past_int32(body):
+    with pytest.raises(ValueError, match=f"{2**32}.*int32"):
+        trace(body)
+
+
+def test_an_input_past_int32():
+    def first(x):
+        return team.parallel_reduce(lambda m, x: m.load(x, 0), team.TeamPolicy(1, 1), np.int64([x]))
+
+    assert first(7) == 7  # So that the next call finds a program.
+    with pytest.raises(ValueError, match=f"{2**32}.*jax_enable_x64"):
+        first(2**32)
+
+
+def test_a_wide_count_is_kept_whole_with_64_bit_types(x64):
+    seen = []
+    trace(lambda m, x, out: m.team_range(np.uint32(2**31), lambda i: seen.append(i.dtype)))
+    assert seen == [np.int64]
+
+
+def test_a_wide_value_is_stored_in_a_type_that_holds_it(kernel_implementation):
+    def body(m, x, floats, unsigned):
+        m.store(floats, 0, np.int64(2**40))
+        m.store(unsigned, 0, np.int64(2**32 - 1))
+
+    shapes = like((), np.float32), like((), np.uint32)
+    results = run_for(
+        body, team.TeamPolicy(1, 1), X, out_shape=shapes, implementation=kernel_implementation
+    )
+    assert [x.item() for x in results] == [2**40, 2**32 - 1]
+
+
+def test_a_traced_count_or_rank_out_of_range_gives_nan(kernel_implementation):
+    def body(m, numbers, out):
+        n = m.load(numbers, m.league_rank)
+        results = m.team_range(n, lambda i: 1.0, team.Sum), m.team_broadcast(5.0, n)
+        m.store(out, 2 * m.league_rank + np.arange(2), jnp.stack(results), m.team_rank == 0)
+
+    results = run_for(
+        body,
+        team.TeamPolicy(3, 4),
+        np.uint32([3, 4, 2**31]),
+        out_shape=like((3, 2), np.float32),
+        implementation=kernel_implementation,
+    )
+    np.testing.assert_array_equal(results, [[3, 5], [4, np.nan], [np.nan, np.nan]])
+
+
+@pytest.mark.parametrize("dtype", [">f4", ">f8", ">i2", ">c8"])
+def test_big_endian_outputs_and_scratch_are_native(dtype, any_implementation):
+    x = np.arange(4).astype(dtype)
+
+    def body(m, x, out):
+        m.store(m.scratch["copy"], m.team_rank, m.load(x, m.team_rank))
+        m.store(out, m.team_rank, m.load(m.scratch["copy"], m.team_rank))
+
+    policy = team.TeamPolicy(1, 4, scratch={"copy": team.Scratch((4,), x.dtype)})
+    y = team.parallel_for(body, policy, x, out_shape=x, implementation=any_implementation)
+    assert y.dtype == jax.dtypes.canonicalize_dtype(dtype[1:]) and y.tolist() == [0, 1, 2, 3]
+
+
 def test_a_kernel_has_no_derivative():
     def total(x):
         return team.parallel_reduce(lambda m, x: m.load(x, m.team_rank), POLICY, x)
@@ -307,7 +396,7 @@ def test_the_interpreter_names_an_access_out_of_bounds(
 
 @pytest.mark.gpu
 @pytest.mark.races
-def test_the_gpu_skips_an_access_out_of_bounds():
+def test_out_of_bounds_the_gpu_loads_nan_and_stores_nothing():
     def body(member, x, out):
         member.store(out, member.team_rank, member.load(x, member.team_rank - 2))
         member.store(out, member.team_rank + np.int32([8, -(2**30)]), -1)
@@ -318,4 +407,6 @@ def test_the_gpu_skips_an_access_out_of_bounds():
         )
 
     x = np.stack([X + 1] * 3)
-    np.testing.assert_array_equal(jax.vmap(f)(x), np.pad(x, [(0, 0), (2, 0)])[:, :8])
+    np.testing.assert_array_equal(
+        jax.vmap(f)(x), np.pad(x, [(0, 0), (2, 0)], constant_values=np.nan)[:, :8]
+    )

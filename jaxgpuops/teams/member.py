@@ -65,10 +65,12 @@ class Member:
         return _reduce("team_scan", x, Sum)
 
     def team_broadcast(self, x: Any, rank: Any) -> Any:
-        """The `x` of thread `rank`. A traced rank is clamped, and must be the same in all lanes."""
+        """The `x` of thread `rank`, which must be the same in all lanes. NaN if there is none."""
         if isinstance(rank, int | np.integer) and not 0 <= rank < self.team_size:
             raise ValueError(f"rank={rank} is not in the team; use 0 to {self.team_size - 1}.")
-        return _copy("team_broadcast", x, jnp.clip(_as_scalar("rank", rank), 0, self.team_size - 1))
+        rank = _as_scalar("rank", rank)
+        source = jnp.clip(rank, 0, self.team_size - 1)
+        return _or_missing(source != rank, _copy("team_broadcast", x, source))
 
     def shuffle(self, x: Any, lane: Any) -> Any:
         """The `x` of this thread's lane `lane % vector_length`, which each lane may choose."""
@@ -128,6 +130,7 @@ class Member:
             )
         if isinstance(count, int | np.integer) and abs(int(count)) < 2**31:
             count = np.int32(count)  # So that the index has the ranks' type.
+        unsigned = isinstance(count, jax.Array) and count.dtype.kind == "u"
         count = _as_scalar("count", count)
 
         def turn(i: jax.Array) -> Any:
@@ -144,7 +147,7 @@ class Member:
         total, reduction = accumulate(rank, count, size, turn, reducer)
         for level in levels:
             total = collective(f"{level}_reduce", total, reduction)
-        return reduction.finish(total)
+        return reduction.finish(_or_missing(count < 0, total) if unsigned else total)
 
 
 _ANY = Reducer(False, jnp.logical_or)
@@ -155,6 +158,10 @@ def _as_scalar(name: str, value: Any) -> jax.Array:
     if array.shape:
         raise ValueError(f"{name} has shape {array.shape}; pass one integer.")
     return array
+
+
+def _or_missing(missing: jax.Array, values: Any) -> Any:
+    return jax.tree.map(lambda x: refs.or_missing(missing, x), values)
 
 
 def _copy(kind: str, x: Any, source: jax.Array) -> Any:

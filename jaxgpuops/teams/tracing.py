@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgpuops._core import compat
-from jaxgpuops._core.arguments import as_array, checked_kind
+from jaxgpuops._core.arguments import as_array, as_result_type, checked_kind
 from jaxgpuops._core.choice import Implementation
 from jaxgpuops.teams.member import Member
 from jaxgpuops.teams.primitive import team_kernel
@@ -48,10 +48,9 @@ def as_ref(name: str, like: Any, writable: bool) -> Ref:
             f"{name} has the symbolic shape {like.shape}, and a team kernel needs fixed sizes; "
             "map it over the symbolic axis with vmap."
         )
-    checked_kind(name, np.dtype(like.dtype))
-    return Ref(
-        name, tuple(map(int, like.shape)), jax.dtypes.canonicalize_dtype(like.dtype), writable
-    )
+    dtype = as_result_type(like.dtype, name)  # In native byte order.
+    checked_kind(name, dtype)
+    return Ref(name, tuple(map(int, like.shape)), dtype, writable)
 
 
 def as_policy(policy: Any) -> TeamPolicy:

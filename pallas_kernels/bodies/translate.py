@@ -62,7 +62,9 @@ class Translator:
         return TypeError(f"A team body can't run `{name}` at {where}: it uses {problem}; {mend}.")
 
     def _check_type(self, dtype: Any) -> None:
-        is_plain = isinstance(dtype, np.dtype) and dtype.kind in "biufc" and dtype.isbuiltin == 1
+        # By its scalar type, since a dtype whose byte order was swapped is never built in.
+        is_number = isinstance(dtype, np.dtype) and dtype.kind in "biufc"
+        is_plain = is_number and np.dtype(dtype.type).isbuiltin == 1
         if not is_plain and dtype != jnp.bfloat16:
             raise self._refuse(
                 f"values of dtype {dtype}",

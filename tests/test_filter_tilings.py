@@ -58,6 +58,16 @@ def test_random_tilings(kernel, seed, target, monkeypatch):
     )
 
 
+def test_split_sums_are_added_by_a_kernel_and_not_in_xlas_order(target):
+    rng = np.random.default_rng(0)
+    x, taps = whole_numbers(rng, 40), whole_numbers(rng, 30)
+    problem = describe(x, taps, [Window(0, 0)], x.dtype)
+    tiling = Tiling(problem, 128, 0, 3, 2, (4,), (1,), (4,), splits=3)
+    f = jax.jit(lambda x, taps: global_memory.correlate(tiling, target, x, taps, 0))
+    assert "add_up" in f.lower(x, taps).as_text(debug_info=True)
+    assert_same(f(x, taps), np.correlate(x, taps))
+
+
 @pytest.mark.parametrize("seed", range(25))
 def test_every_plan_can_launch_and_keeps_its_partial_sums_small(seed):
     rng = np.random.default_rng(seed)

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import team
+from pallas_kernels.convolution.partial_sums import add_up
 from pallas_kernels.filtering import runs
 from pallas_kernels.filtering.problem import Axis
 from pallas_kernels.filtering.staging import stage_piece
@@ -77,6 +78,5 @@ def correlate(
         inputs={"data": data, "filter": filter},
         outputs={"out": jax.ShapeDtypeStruct((tiling.splits, *problem.result_shape), dtype)},
     )
-    if tiling.splits == 1:
-        return partial_sums[0]
-    return partial_sums.sum(0, dtype=dtype).astype(problem.result_type)
+    parts = partial_sums.reshape(tiling.splits, -1)
+    return add_up(parts, problem.result_type, target).reshape(problem.result_shape)

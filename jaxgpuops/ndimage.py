@@ -18,9 +18,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgpuops._core import eager
+from jaxgpuops._core import eager, wide
 from jaxgpuops._core.choice import Implementation
-from jaxgpuops.imaging import arithmetic, gaussian
+from jaxgpuops.imaging import arithmetic, gains, gaussian
 from jaxgpuops.imaging.arguments import (
     MOST_TAPS,
     Job,
@@ -49,7 +49,8 @@ __all__ = [
 ]
 
 
-@eager.cached(input=eager.array, weights=read_weights)
+@eager.cached(input=eager.factor, weights=read_weights)
+@gains.checked(gains.of_weights)
 def correlate(
     input: Any,
     weights: Any,
@@ -61,12 +62,16 @@ def correlate(
     axes: Any = None,
     implementation: Implementation = "auto",
 ) -> jax.Array:
-    """Correlates with the conjugate of `weights`, whose axes meet `axes` in ascending order."""
+    """Correlates with the conjugate of `weights`, whose axes meet `axes` in ascending order.
+
+    A weight of zero takes no NaN or infinity from `input`.
+    """
     job = as_job(input, output, cval, implementation)
-    return _filter(job, job.axes(axes), weights, mode, origin, flip=False)
+    return _filter(job, job.axes(axes), weights, mode, origin, flip=False, skips_zeros=True)
 
 
-@eager.cached(input=eager.array, weights=read_weights)
+@eager.cached(input=eager.factor, weights=read_weights)
+@gains.checked(gains.of_weights)
 def convolve(
     input: Any,
     weights: Any,
@@ -78,12 +83,16 @@ def convolve(
     axes: Any = None,
     implementation: Implementation = "auto",
 ) -> jax.Array:
-    """Convolves with `weights`, whose axes meet `axes` in ascending order."""
+    """Convolves with `weights`, whose axes meet `axes` in ascending order.
+
+    A weight of zero takes no NaN or infinity from `input`.
+    """
     job = as_job(input, output, cval, implementation)
-    return _filter(job, job.axes(axes), weights, mode, origin, flip=True)
+    return _filter(job, job.axes(axes), weights, mode, origin, flip=True, skips_zeros=True)
 
 
-@eager.cached(input=eager.array, weights=read_weights)
+@eager.cached(input=eager.factor, weights=read_weights)
+@gains.checked(gains.of_weights)
 def correlate1d(
     input: Any,
     weights: Any,
@@ -100,7 +109,8 @@ def correlate1d(
     return _filter(job, (job.axis(axis),), weights, mode, origin, flip=False)
 
 
-@eager.cached(input=eager.array, weights=read_weights)
+@eager.cached(input=eager.factor, weights=read_weights)
+@gains.checked(gains.of_weights)
 def convolve1d(
     input: Any,
     weights: Any,
@@ -117,7 +127,8 @@ def convolve1d(
     return _filter(job, (job.axis(axis),), weights, mode, origin, flip=True)
 
 
-@eager.cached(input=eager.array)
+@eager.cached(input=eager.factor)
+@gains.checked(gains.of_smoothing)
 def gaussian_filter(
     input: Any,
     sigma: Any,
@@ -141,7 +152,8 @@ def gaussian_filter(
     return gaussian.smooth(job, job.axes(axes), sigma, order, mode, truncate, radius)
 
 
-@eager.cached(input=eager.array)
+@eager.cached(input=eager.factor)
+@gains.checked(gains.of_smoothing)
 def gaussian_filter1d(
     input: Any,
     sigma: Any,
@@ -160,7 +172,8 @@ def gaussian_filter1d(
     return gaussian.smooth(job, [job.axis(axis)], sigma, order, mode, truncate, radius)
 
 
-@eager.cached(input=eager.array)
+@eager.cached(input=eager.factor)
+@gains.checked(gains.unknown)
 def gaussian_laplace(
     input: Any,
     sigma: Any,
@@ -183,7 +196,8 @@ def gaussian_laplace(
     return _sum_over_axes(job, axes, mode, derivative).astype(job.dtype)
 
 
-@eager.cached(input=eager.array)
+@eager.cached(input=eager.factor)
+@gains.checked(gains.unknown)
 def gaussian_gradient_magnitude(
     input: Any,
     sigma: Any,
@@ -206,13 +220,15 @@ def gaussian_gradient_magnitude(
     if not axes:
         return squares
     if not jnp.issubdtype(squares.dtype, np.inexact):
-        return jnp.sqrt(squares.astype(arithmetic.float_type(job))).astype(job.dtype)
+        with wide.enabled_for(roots := arithmetic.float_type(job)):
+            return jnp.sqrt(squares.astype(roots)).astype(job.dtype)
     return jnp.where(squares == 0, 0, jnp.sqrt(jnp.where(squares == 0, 1, squares))).astype(
         job.dtype
     )
 
 
-@eager.cached(input=eager.array)
+@eager.cached(input=eager.factor)
+@gains.checked(gains.of_smoothing)
 def uniform_filter(
     input: Any,
     size: Any = 3,
@@ -235,7 +251,8 @@ def uniform_filter(
     return arithmetic.means(job, windows)
 
 
-@eager.cached(input=eager.array)
+@eager.cached(input=eager.factor)
+@gains.checked(gains.of_smoothing)
 def uniform_filter1d(
     input: Any,
     size: int,
@@ -253,7 +270,8 @@ def uniform_filter1d(
     return arithmetic.means(job, {axis: job.window(axis, size, mode, origin)})
 
 
-@eager.cached(input=eager.array)
+@eager.cached(input=eager.factor)
+@gains.checked(gains.of_differences)
 def sobel(
     input: Any,
     axis: int = -1,
@@ -267,7 +285,8 @@ def sobel(
     return _edges(as_job(input, output, cval, implementation), axis, mode, [1, 2, 1])
 
 
-@eager.cached(input=eager.array)
+@eager.cached(input=eager.factor)
+@gains.checked(gains.of_differences)
 def prewitt(
     input: Any,
     axis: int = -1,
@@ -281,7 +300,8 @@ def prewitt(
     return _edges(as_job(input, output, cval, implementation), axis, mode, [1, 1, 1])
 
 
-@eager.cached(input=eager.array)
+@eager.cached(input=eager.factor)
+@gains.checked(gains.of_differences)
 def laplace(
     input: Any,
     output: Any = None,
@@ -302,7 +322,13 @@ def laplace(
 
 
 def _filter(
-    job: Job, axes: tuple[int, ...], weights: Any, mode: Any, origin: Any, flip: bool
+    job: Job,
+    axes: tuple[int, ...],
+    weights: Any,
+    mode: Any,
+    origin: Any,
+    flip: bool,
+    skips_zeros: bool = False,
 ) -> jax.Array:
     weights = as_weights(weights, len(axes))
     job = job.to_complex() if np.iscomplexobj(weights) else job
@@ -313,7 +339,7 @@ def _filter(
         axis: job.window(axis, taps, modes[axes.index(axis)], origins[axes.index(axis)], flip)
         for axis, taps in zip(sorted(axes), weights.shape, strict=True)
     }
-    return arithmetic.correlate(job, weights, windows, flip)
+    return arithmetic.correlate(job, weights, windows, flip, skips_zeros)
 
 
 def _edges(job: Job, axis: int, mode: Any, smoothing: list[int]) -> jax.Array:

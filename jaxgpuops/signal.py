@@ -11,10 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgpuops._core import eager
+from jaxgpuops._core import eager, narrowing
 from jaxgpuops._core.arguments import as_array, as_axes, as_fill, check_choice, product_type
 from jaxgpuops._core.choice import Implementation, check_implementation
-from jaxgpuops.filtering import api
 from jaxgpuops.filtering.api import Boundary, Mode, window_for
 from jaxgpuops.filtering.method import Method
 from jaxgpuops.filtering.slide import slide
@@ -32,7 +31,8 @@ _BOUNDARIES: dict[str, Boundary] = {
 }
 
 
-@eager.cached(in1=eager.array, in2=eager.array)
+@eager.cached(in1=eager.factor, in2=eager.factor)
+@narrowing.checked_products("in1", "in2", fill="fillvalue")
 def convolve(
     in1: Any,
     in2: Any,
@@ -57,10 +57,16 @@ def convolve(
         return _slide_the_first(in1, in2, dtype, method, implementation)
     if _swaps(in1, in2, mode, range(in1.ndim)):
         in1, in2 = in2, in1
-    return api.convolve(in1, in2, mode, method=method, implementation=implementation)
+    axes = tuple(range(in1.ndim))
+    windows = {a: window_for(a, in1.shape[a], in2.shape[a], mode, "constant") for a in axes}
+    # SciPy sums two vectors' overlap alone. At higher ranks it multiplies its padding, as we do.
+    if in1.ndim == 1 and jnp.issubdtype(dtype, np.inexact):
+        windows[0] = windows[0]._replace(boundary=ABSENT)
+    return slide(in1, in2, True, axes, windows, np.zeros((), dtype), dtype, method, implementation)
 
 
-@eager.cached(in1=eager.array, in2=eager.array)
+@eager.cached(in1=eager.factor, in2=eager.factor)
+@narrowing.checked_products("in1", "in2", fill="fillvalue")
 def correlate(
     in1: Any,
     in2: Any,
@@ -74,7 +80,8 @@ def correlate(
     return convolve(in1, jnp.flip(in2.conj()), mode, method, implementation=implementation)
 
 
-@eager.cached(in1=eager.array, in2=eager.array)
+@eager.cached(in1=eager.factor, in2=eager.factor)
+@narrowing.checked_products("in1", "in2", fill="fillvalue")
 def convolve2d(
     in1: Any,
     in2: Any,
@@ -97,7 +104,8 @@ def convolve2d(
     return _filter2d(True, in1, in2, mode, boundary, fillvalue, implementation)
 
 
-@eager.cached(in1=eager.array, in2=eager.array)
+@eager.cached(in1=eager.factor, in2=eager.factor)
+@narrowing.checked_products("in1", "in2", fill="fillvalue")
 def correlate2d(
     in1: Any,
     in2: Any,

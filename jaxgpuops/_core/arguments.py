@@ -10,16 +10,64 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxgpuops._core import alignment, wide
+
 # The kinds of number that kernels multiply, and the least bits of each.
 _KINDS = (np.bool_, 1), (np.integer, 8), (np.floating, 16), (np.complexfloating, 64)
 
 
+X64_MEND = 'turn on 64-bit types with jax.config.update("jax_enable_x64", True)'
+
+
 def as_array(name: str, value: Any) -> jax.Array:
-    if isinstance(value, np.ndarray) and not value.dtype.isnative:  # As FITS files are read.
-        value = value.astype(value.dtype.newbyteorder())
+    """A JAX array that a kernel can take, in which no integer has wrapped around."""
+    if isinstance(value, jax.Array) and not wide.are_narrowed(value.dtype):
+        return as_narrowed_array(name, alignment.aligned(value))
+    array = as_narrowed_array(name, value)
+    if array.dtype.kind in "iu":
+        for number in _extremes(value):
+            if not jnp.iinfo(array.dtype).min <= number <= jnp.iinfo(array.dtype).max:
+                raise _too_wide(name, number, array.dtype)
+    return array
+
+
+def _too_wide(name: str, number: int, dtype: np.dtype) -> ValueError:
+    mend = "" if jax.config.jax_enable_x64 else f", or {X64_MEND}"
+    return ValueError(
+        f"{name} has the value {number}, which doesn't fit in {dtype}; convert it to floats{mend}."
+    )
+
+
+def _extremes(value: Any) -> list[int]:
+    """The least and the greatest of its 64-bit integers that the host can read, if it has any."""
+    numbers = []
+    for leaf in jax.tree.leaves(value):
+        if isinstance(leaf, int):
+            numbers.append(leaf)
+        elif is_readable(leaf) and (x := np.asarray(leaf)).dtype.kind in "iu" and x.itemsize == 8:
+            numbers += int(x.min(initial=0)), int(x.max(initial=0))
+    return [min(numbers), max(numbers)] if numbers else []
+
+
+def is_readable(leaf: Any) -> bool:
+    """Whether NumPy can read it: it is neither traced nor in another library's GPU memory."""
+    if isinstance(leaf, jax.Array):
+        return not isinstance(leaf, jax.core.Tracer) and leaf.is_fully_addressable
+    return not (hasattr(leaf, "__jax_array__") or hasattr(leaf, "__cuda_array_interface__"))
+
+
+def _in_native_order(leaf: Any) -> Any:
+    is_swapped = isinstance(leaf, np.ndarray) and not leaf.dtype.isnative  # As FITS files are read.
+    return leaf.astype(leaf.dtype.newbyteorder()) if is_swapped else leaf
+
+
+def as_narrowed_array(name: str, value: Any) -> jax.Array:
+    """As JAX converts it, where NumPy's 64-bit integers may wrap around."""
     try:
-        array = jnp.asarray(value)
+        array = jnp.asarray(jax.tree.map(_in_native_order, value))
     except (TypeError, ValueError, OverflowError) as error:
+        if isinstance(error, OverflowError) and (numbers := _extremes(value)):
+            raise _too_wide(name, max(numbers, key=abs), as_result_type(int)) from None
         raise TypeError(
             f"{name}={reprlib.repr(value)} is not an array of numbers ({error}); pass a NumPy "
             "array, a JAX array or a nested list."

@@ -15,7 +15,7 @@ from typing import Any, TypeVar, cast
 import jax
 import numpy as np
 
-from jaxgpuops._core import replay
+from jaxgpuops._core import alignment, narrowing, replay, wide
 from jaxgpuops._core.arguments import as_array, as_counts
 from jaxgpuops._core.cache import Cache
 from jaxgpuops._core.compat import ConcreteArray, runs_eagerly, trace_context
@@ -46,10 +46,25 @@ def array(value: Any, operands: list[Any]) -> Hashable:
     if value is None:
         return None
     on_host = kind is np.ndarray or isinstance(value, np.generic)
-    if on_host and value.dtype.isnative and value.nbytes <= MOST_BYTES:
+    if on_host and value.dtype.isnative and value.nbytes <= MOST_BYTES and _keeps_values(value):
         operands.append(value.copy())  # The program may read it after the caller has changed it.
         return value.shape, value.dtype
     return array(_converted(as_array, value), operands)
+
+
+def _keeps_values(x: Any) -> bool:
+    """A program would narrow 64-bit integers with no look at them."""
+    return x.dtype.kind not in "iu" or not wide.are_narrowed(x.dtype)
+
+
+def factor(value: Any, operands: list[Any]) -> Hashable:
+    """`array`, for a function whose integer sums `narrowing` must check against the values."""
+    if type(value) is ConcreteArray:  # As in `array`, which is one call too many for this path.
+        operands.append(value)
+        return value.aval
+    if all(x.dtype.kind in "biu" for x in operands) and narrowing.is_narrowed(value):
+        raise Unknowable
+    return array(value, operands)
 
 
 def counts(value: Any, operands: list[Any]) -> Hashable:
@@ -109,10 +124,13 @@ def cached(**readers: Reader) -> Callable[[Function], Function]:
 
             def of_operands(*traced: Any) -> Any:
                 values = given | dict(zip(places, traced, strict=True))
-                return function(*[values.pop(i) for i in range(len(args))], **values)
+                with jax.enable_x64(x64):
+                    return function(*[values.pop(i) for i in range(len(args))], **values)
 
-            with contextlib.suppress(Exception):
-                return replay.record(function.__name__, of_operands, operands) or ()
+            x64, narrowed = jax.config.jax_enable_x64, jax.tree.map(_as_jit_takes, operands)
+            # A function that sums in 64 bits has constants that must reach the device whole.
+            with contextlib.suppress(Exception), jax.enable_x64(True):
+                return replay.record(function.__name__, of_operands, narrowed) or ()
             return ()
 
         @functools.wraps(function)
@@ -135,6 +153,9 @@ def cached(**readers: Reader) -> Callable[[Function], Function]:
                 try:
                     return program(*constants, *operands)
                 except (RuntimeError, ValueError):
+                    # Found out by failing, since a look at each address would slow every call.
+                    if any(map(alignment.is_misaligned, jax.tree.leaves(operands))):
+                        return program(*constants, *jax.tree.map(alignment.aligned, operands))
                     if not _forget_if_deleted([*constants, *operands]):
                         raise
             return function(*args, **kwargs)
@@ -142,6 +163,12 @@ def cached(**readers: Reader) -> Callable[[Function], Function]:
         return cast(Function, call)
 
     return decorate
+
+
+def _as_jit_takes(x: Any) -> Any:
+    return (
+        x if type(x) is ConcreteArray else np.empty(x.shape, jax.dtypes.canonicalize_dtype(x.dtype))
+    )
 
 
 def _forget_if_deleted(arguments: list[Any]) -> bool:

@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 import jaxgpuops
-from jaxgpuops._core import compat, division, sharding
+from jaxgpuops._core import alignment, compat, division, sharding, wide
 from jaxgpuops._core.choice import Implementation, Setting, choose
 from pallas_kernels import team
 
@@ -122,7 +122,7 @@ class Operation:
 
     def _run_eagerly(self, *operands: jax.Array, **params: Any) -> list[jax.Array]:
         params.update(dict.fromkeys(self.rule_params))
-        return xla.apply_primitive(self._primitive, *operands, **params)
+        return xla.apply_primitive(self._primitive, *map(alignment.aligned, operands), **params)
 
     def decide(
         self,
@@ -214,7 +214,8 @@ class Operation:
             results: Sequence[jax.Array] = self(*primals, **params)
             derivatives: Sequence[jax.Array | None] = [None] * len(results)
         else:
-            results, derivatives = self.jvp(primals, tangents, **params)
+            with wide.enabled_for(*(x.dtype for x in primals)):
+                results, derivatives = self.jvp(primals, tangents, **params)
         return results, [
             ad.Zero(jax.typeof(result).to_tangent_aval()) if derivative is None else derivative
             for result, derivative in zip(results, derivatives, strict=True)
@@ -223,7 +224,10 @@ class Operation:
     def _transpose(self, cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[Any]:
         if self.transpose is None or all(type(c) is ad.Zero for c in cotangents):
             return [None] * len(operands)
-        results = self.transpose(list(map(ad.instantiate_zeros, cotangents)), *operands, **params)
+        avals = [x.aval if ad.is_undefined_primal(x) else x for x in operands]
+        with wide.enabled_for(*(x.dtype for x in avals)):
+            cotangents = list(map(ad.instantiate_zeros, cotangents))
+            results = self.transpose(cotangents, *operands, **params)
         return [
             None if result is None else sharding.shard_like(result, operand.aval)
             for result, operand in zip(results, operands, strict=True)
@@ -256,6 +260,8 @@ class Operation:
         if isinstance(decision, str | Detour):
             compute = self.reference if isinstance(decision, str) else decision.compute
             settings = _reference_settings([*ctx.avals_in, *ctx.avals_out])
+            if wide.are_narrowed(*(x.dtype for x in (*ctx.avals_in, *ctx.avals_out))):
+                ctx = wide.with_wide_sizes(ctx)
             if self.reference_takes_setting:
                 params["setting"] = setting
         else:
@@ -301,10 +307,10 @@ def _can_launch(arrays: Sequence[Any]) -> bool:
 
 
 def _reference_settings(arrays: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
-    """A kernel's, but with 64-bit types only where needed: they would break a symbolic export."""
+    """A kernel's, but with 64-bit types only where needed: they change an export's sizes."""
     huge = any(isinstance(x.size, int) and x.size >= 2**31 for x in arrays)
-    wide = any(jax.dtypes.canonicalize_dtype(x.dtype) != x.dtype for x in arrays)
-    return team.kernel_settings(x64=huge or wide or jax.config.jax_enable_x64)
+    narrowed = wide.are_narrowed(*(x.dtype for x in arrays))
+    return team.kernel_settings(x64=huge or narrowed or jax.config.jax_enable_x64)
 
 
 class OperationPrimitive(Primitive):

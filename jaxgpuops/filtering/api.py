@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxgpuops._core import eager
+from jaxgpuops._core import eager, narrowing
 from jaxgpuops._core.arguments import as_array, as_axes, as_fill, check_choice, product_type
 from jaxgpuops._core.choice import Implementation, check_implementation
 from jaxgpuops.filtering.method import Method
@@ -19,7 +19,8 @@ Mode = Literal["full", "same", "valid"]
 Boundary = Literal["constant", "nearest", "reflect", "mirror", "wrap"]
 
 
-@eager.cached(x=eager.array, kernel=eager.array)
+@eager.cached(x=eager.factor, kernel=eager.factor)
+@narrowing.checked_products("x", "kernel", requested="preferred_element_type")
 def correlate(
     x: Any,
     kernel: Any,
@@ -54,7 +55,8 @@ def correlate(
     return _filter(False, x, kernel, mode, *options)
 
 
-@eager.cached(x=eager.array, kernel=eager.array)
+@eager.cached(x=eager.factor, kernel=eager.factor)
+@narrowing.checked_products("x", "kernel", requested="preferred_element_type")
 def convolve(
     x: Any,
     kernel: Any,

@@ -2,7 +2,8 @@
 
 Its operands have one rank. `windows` describes their trailing axes: a Window where the filter
 slides, and None for a batch axis, on which they broadcast. Leading axes are batch axes. The
-gradients inherit `method`, so with "auto" each makes its own choice.
+gradients inherit `method`, so with "auto" each makes its own choice. They inherit `sparse` too: a
+zero of that operand's tangent, or of the cotangent that stands in its place, takes no NaN either.
 """
 
 import functools
@@ -20,12 +21,12 @@ from jaxgpuops._core import limits
 from jaxgpuops._core.choice import Setting
 from jaxgpuops._core.operation import Decision, Detour, Operation
 from jaxgpuops.filtering import boundary, fft, reference
-from jaxgpuops.filtering.method import Method, why_fft
+from jaxgpuops.filtering.method import why_fft
 from jaxgpuops.filtering.slower import why_slower
 from pallas_kernels import team
 from pallas_kernels.filtering import global_memory, tiled
 from pallas_kernels.filtering.plan import Plan, plan
-from pallas_kernels.filtering.problem import ABSENT, VOID, Window, describe, output_size
+from pallas_kernels.filtering.problem import ABSENT, VOID, Sparse, Window, describe, output_size
 from pallas_kernels.team import sum_type
 
 Windows = tuple[Window | None, ...]
@@ -74,10 +75,16 @@ def _in_lax(
     windows: Windows,
     fill: str,
     dtype: np.dtype,
-    method: Method,
+    **_: Any,
 ) -> list[jax.Array]:
     value = _decode_fill(fill, sum_type(x.dtype, kernel.dtype, dtype))
     return [correlate(x, kernel, for_every_axis(windows, x), value).astype(dtype)]
+
+
+def _reference(
+    x: jax.Array, kernel: jax.Array, *, sparse: Sparse, **params: Any
+) -> list[jax.Array]:
+    return _in_lax(functools.partial(reference.correlate, sparse=sparse), x, kernel, **params)
 
 
 def _detour(
@@ -94,9 +101,16 @@ def _detour(
 
 
 def _plan(
-    target: team.Target, x: Any, kernel: Any, *, windows: Windows, dtype: np.dtype, **_: Any
+    target: team.Target,
+    x: Any,
+    kernel: Any,
+    *,
+    windows: Windows,
+    dtype: np.dtype,
+    sparse: Sparse,
+    **_: Any,
 ) -> Plan:
-    return plan(describe(x, kernel, for_every_axis(windows, x), dtype), target.device)
+    return plan(describe(x, kernel, for_every_axis(windows, x), dtype, sparse), target.device)
 
 
 def _kernel(
@@ -137,6 +151,8 @@ def _spread(
     data, filter, outside = (kernel, cotangent, ABSENT) if swap else (cotangent, kernel, VOID)
     sizes = zip(windows, filter.shape, strict=True)
     padding = [w and Window(n - 1 - w.low, n - 1 - w.high, outside) for w, n in sizes]
+    if swap and params["sparse"]:
+        params["sparse"] = "data" if params["sparse"] == "filter" else "filter"
     params.update(windows=_summing(padding, x, cotangent), fill=ZERO_FILL)
     return correlation(data, lax.rev(filter, sliding), **params)[0]
 
@@ -177,7 +193,7 @@ correlation = Operation(
     name="correlate",
     result_types=_result_types,
     batch_axes=batch_axes,
-    reference=functools.partial(_in_lax, reference.correlate),
+    reference=_reference,
     plan=_plan,
     kernel=_kernel,
     jvp=_jvp,

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 
 from jaxgpuops.filtering.boundary import extend
-from pallas_kernels.filtering.problem import ABSENT, Window, output_size
+from pallas_kernels.filtering.problem import ABSENT, Sparse, Window, output_size
 
 UNROLLED_TAPS = 64  # Slices that XLA fuses into one pass. More are slow to compile.
 
@@ -27,7 +27,11 @@ def unrolling(taps: Sequence[int]) -> int:
 
 
 def correlate(
-    x: jax.Array, kernel: jax.Array, windows: Sequence[Window | None], fill: np.ndarray
+    x: jax.Array,
+    kernel: jax.Array,
+    windows: Sequence[Window | None],
+    fill: np.ndarray,
+    sparse: Sparse = None,
 ) -> jax.Array:
     """Sums in `fill`'s type, and returns that type."""
     shape = tuple(map(output_size, x.shape, kernel.shape, windows))
@@ -52,7 +56,10 @@ def correlate(
         return lax.dynamic_slice(array, corner, box, allow_negative_indices=False)
 
     def products(weights: jax.Array, *box: Any) -> jax.Array:
-        terms = cut(x, *box) * weights
+        data = cut(x, *box)
+        terms = data * weights
+        if sparse:
+            terms = jnp.where((data if sparse == "data" else weights) == 0, 0, terms)
         return terms if present is None else jnp.where(cut(present, *box), terms, 0)
 
     def one_output(output: jax.Array) -> jax.Array:

@@ -2,7 +2,8 @@
 
 `windows` is as for a correlation, and each window has one filter. A filter has the data's rank,
 with its taps along its own axis and one along the other windows'. Everything is real, and a
-constant boundary holds zero, so the order of the passes doesn't matter.
+constant boundary holds zero, so the order of the passes doesn't matter. Only filters can be
+`sparse`.
 """
 
 import functools
@@ -27,7 +28,7 @@ from jaxgpuops.filtering.primitive import (
 )
 from jaxgpuops.filtering.slower import why_slower_in_passes
 from pallas_kernels import team
-from pallas_kernels.filtering.problem import Window, output_size
+from pallas_kernels.filtering.problem import Sparse, Window, output_size
 from pallas_kernels.separable import fused
 from pallas_kernels.separable.plan import Plan, plan
 from pallas_kernels.separable.tiling import Tiling
@@ -39,12 +40,15 @@ def separable(
     windows: Windows,
     dtype: np.dtype,
     implementation: Implementation,
+    sparse: Sparse,
 ) -> jax.Array:
     """Takes one filter or more, in the order of their axes."""
-    params: dict[str, Any] = {"windows": windows, "dtype": dtype, "implementation": implementation}
+    params: dict[str, Any] = {"windows": windows, "dtype": dtype, "sparse": sparse}
     if len(filters) == 1:
-        return correlation(x, *filters, fill=ZERO_FILL, method="direct", **params)[0]
-    return _operation(x, *filters, **params)[0]
+        return correlation(
+            x, *filters, fill=ZERO_FILL, method="direct", implementation=implementation, **params
+        )[0]
+    return _operation(x, *filters, implementation=implementation, **params)[0]
 
 
 def _sliding(windows: Windows) -> list[int]:
@@ -64,25 +68,29 @@ def _sum_type(x: Any, filters: Sequence[Any], dtype: np.dtype) -> np.dtype:
 
 
 def _result_types(
-    x: Any, *filters: Any, windows: Windows, dtype: np.dtype
+    x: Any, *filters: Any, windows: Windows, dtype: np.dtype, **_: Any
 ) -> list[jax.ShapeDtypeStruct]:
     shape = map(output_size, x.shape, _outer_shape(filters), for_every_axis(windows, x))
     return [jax.ShapeDtypeStruct(tuple(shape), dtype)]
 
 
 def _reference(
-    x: jax.Array, *filters: jax.Array, windows: Windows, dtype: np.dtype
+    x: jax.Array, *filters: jax.Array, windows: Windows, dtype: np.dtype, sparse: Sparse
 ) -> list[jax.Array]:
     windows, zero = for_every_axis(windows, x), np.zeros((), _sum_type(x, filters, dtype))
     for axis, filter in zip(_sliding(windows), filters, strict=True):
         # Fused with the next pass, each sum would be computed again for every tap of that one.
-        x = reference.correlate(lax.optimization_barrier(x), filter, _only(windows, [axis]), zero)
+        x = reference.correlate(
+            lax.optimization_barrier(x), filter, _only(windows, [axis]), zero, sparse
+        )
     return [x.astype(dtype)]
 
 
-def _plan(target: team.Target, x: Any, *filters: Any, windows: Windows, dtype: np.dtype) -> Plan:
+def _plan(
+    target: team.Target, x: Any, *filters: Any, windows: Windows, dtype: np.dtype, sparse: Sparse
+) -> Plan:
     types = _sum_type(x, filters, dtype), dtype
-    return plan(x, _outer_shape(filters), for_every_axis(windows, x), *types, target.device)
+    return plan(x, _outer_shape(filters), for_every_axis(windows, x), *types, target.device, sparse)
 
 
 def _kernel(
@@ -92,6 +100,7 @@ def _kernel(
     *filters: jax.Array,
     windows: Windows,
     dtype: np.dtype,
+    **_: Any,
 ) -> list[jax.Array]:
     sliding, zero = _sliding(for_every_axis(windows, x)), np.zeros((), _sum_type(x, filters, dtype))
     samples = [1 if axis in sliding else n for axis, n in enumerate(_outer_shape(filters))]
@@ -118,9 +127,10 @@ def _jvp(
     windows: Windows,
     dtype: np.dtype,
     implementation: Implementation,
+    sparse: Sparse,
 ) -> tuple[list[jax.Array], list[jax.Array | None]]:
     (x, *filters), (dx, *dfilters) = primals, tangents
-    apply = functools.partial(separable, implementation=implementation)
+    apply = functools.partial(separable, implementation=implementation, sparse=sparse)
     windows = for_every_axis(windows, x)
     sliding = _sliding(windows)
     terms = [] if dx is None else [apply(dx, filters, windows, dtype)]
@@ -139,6 +149,7 @@ def _transpose(
     windows: Windows,
     dtype: np.dtype,
     implementation: Implementation,
+    sparse: Sparse,
 ) -> list[jax.Array | None]:
     """In the data alone: `_jvp` gives the filters' tangents to correlations."""
     windows, taps = for_every_axis(windows, x.aval), _outer_shape(filters)
@@ -148,7 +159,7 @@ def _transpose(
     def spread(cotangent: jax.Array, windows: Windows, dtype: np.dtype) -> jax.Array:
         sizes = zip(windows, taps, strict=True)
         padding = tuple(w and Window(n - 1 - w.low, n - 1 - w.high) for w, n in sizes)
-        result = separable(cotangent, flipped, padding, dtype, implementation)
+        result = separable(cotangent, flipped, padding, dtype, implementation, sparse)
         return result.sum(shared, keepdims=True) if shared else result
 
     dx = None

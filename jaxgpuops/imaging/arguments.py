@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxgpuops._core import arguments, eager
+from jaxgpuops._core import arguments, eager, wide
 from jaxgpuops._core.choice import Implementation, check_implementation
 from jaxgpuops._core.compat import ConcreteArray
 from pallas_kernels import team
@@ -112,14 +112,15 @@ def as_integer(name: str, value: Any, least: int | None = None, most: int | None
 
 def as_weights(value: Any, rank: int) -> np.ndarray | jax.Array:
     """A NumPy array unless they are traced, so that whole numbers can be seen to be whole."""
-    weights = arguments.as_array("weights", value)
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+    # Those on the host keep all their bits, and this array only shows their shape and kind.
+    weights = (arguments.as_array if traced else arguments.as_narrowed_array)("weights", value)
     arguments.checked_kind("weights", weights.dtype)
     if weights.ndim != rank or 0 in weights.shape:
         raise ValueError(
             f"weights has shape {weights.shape}; give it {rank} axes, one for each that is "
             "filtered, with a tap or more along each."
         )
-    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
     return weights if traced else np.asarray(value)
 
 
@@ -128,7 +129,8 @@ def read_weights(value: Any, operands: list[Any]) -> Hashable:
     is_copied = type(value) is np.ndarray and value.nbytes <= eager.MOST_BYTES
     is_free = is_copied or (type(value) is ConcreteArray and not value.committed)
     floats = is_free and operands and value.dtype.kind == operands[0].dtype.kind == "f"
-    return (eager.array if floats else eager.static)(value, operands)
+    is_traced = floats and not wide.are_narrowed(value.dtype)  # Sums in 64 bits use all theirs.
+    return (eager.array if is_traced else eager.static)(value, operands)
 
 
 def per_axis(name: str, value: Any, count: int) -> list[Any]:

@@ -1,10 +1,12 @@
 """Runs filters in SciPy's arithmetic, which sums in double and then casts to the result's type.
 
 Whole numbers are summed exactly instead, as integers that wrap around as that cast does. Other sums
-are floats, truncated if the result is an integer.
+are floats, truncated if the result is an integer. Around integers those floats have 64 bits,
+whatever `jax_enable_x64` says, unless 32 are known to be enough.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,13 +15,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgpuops._core import wide
 from jaxgpuops.filtering.separable import separable
 from jaxgpuops.filtering.slide import slide
 from jaxgpuops.imaging.arguments import Job
 from pallas_kernels import team
-from pallas_kernels.filtering.problem import Window
+from pallas_kernels.filtering.problem import Sparse, Window
 
 LONGEST_EXACT_MEAN = 2**15 - 1  # Sums of that many remainders, or 16-bit values, fit in 32 bits.
+MOST_BYTE_TAPS = 128  # Float32 sums that many bytes to within a 500th of a unit.
 
 
 class Pass(NamedTuple):
@@ -43,11 +47,14 @@ def _is_whole(values: Any) -> bool:
     )
 
 
-def float_type(job: Job) -> np.dtype:
-    """Float32, unless the image or the result has more bits than that holds, and JAX has them."""
-    parts = team.part_type(job.image.dtype), team.part_type(job.dtype)
-    wide = any(dtype.itemsize > (4 if _is_inexact(dtype) else 2) for dtype in parts)
-    return jnp.result_type(float) if wide else np.dtype(np.float32)
+def float_type(job: Job, taps: float = math.inf) -> np.dtype:
+    """Float32, unless that would lose bits of the image, or truncate to the wrong integer."""
+    image, result = team.part_type(job.image.dtype), team.part_type(job.dtype)
+    if _is_inexact(result):
+        is_enough = not wide.is_wide_integer(image) and max(image.itemsize, result.itemsize) <= 4
+    else:
+        is_enough = image.itemsize == result.itemsize == 1 and taps <= MOST_BYTE_TAPS
+    return np.dtype(np.float32 if is_enough else np.float64)
 
 
 def cast(x: jax.Array, dtype: np.dtype) -> jax.Array:
@@ -80,30 +87,62 @@ def _types(job: Job, weights: Sequence[Any], cval: Any) -> tuple[np.dtype, np.dt
     integers = not (_is_inexact(dtype) or _is_inexact(job.image.dtype))
     if integers and all(map(_is_whole, [*weights, cval])):
         return team.sum_type(dtype), np.dtype(np.uint8) if dtype == np.bool_ else dtype
-    sums = float_type(job)
+    sums = float_type(job, sum(map(np.size, weights)))
     if any(map(np.iscomplexobj, weights)):
         return np.result_type(sums, np.complex64), dtype
     return sums, team.part_type(dtype) if _is_inexact(dtype) else sums
 
 
 def correlate(
-    job: Job, weights: Any, windows: Mapping[int, Window], flip: bool = False
+    job: Job,
+    weights: Any,
+    windows: Mapping[int, Window],
+    flip: bool = False,
+    skips_zeros: bool = False,
 ) -> jax.Array:
     """The weights have an axis for each window. They are flipped, or else conjugated."""
     if team.is_complex(job.image.dtype) and not np.iscomplexobj(weights):
-        return _by_parts(job, lambda part: correlate(part, weights, windows, flip))
+        return _by_parts(job, lambda part: correlate(part, weights, windows, flip, skips_zeros))
     cval = _cval(job, windows.values())
     sums, written = _types(job, [weights], cval)
-    x = _slide(job, _in_type(weights, sums), windows, cval, written, flip)
-    # Wider values would be moved far enough to spoil some sums that were exact.
-    return cast(_nudged(x, job.dtype) if job.image.dtype.itemsize == 1 else x, job.dtype)
+    sparse = _sparse(job, [weights], cval, sums) if skips_zeros else None
+    with wide.enabled_for(sums):
+        x = _slide(job, _in_type(weights, sums), windows, cval, written, sparse, flip)
+        return _as_result(x, [weights], job.dtype)
 
 
-def _nudged(x: jax.Array, dtype: np.dtype) -> jax.Array:
+def _sparse(job: Job, filters: Sequence[Any], cval: Any, sums: np.dtype) -> Sparse:
+    """Skipping costs time, and changes nothing unless a zero can meet a NaN or an infinity."""
+    has_zeros = any(isinstance(f, jax.core.Tracer) or not np.all(f) for f in filters)
+    has_finite_cval = not isinstance(cval, jax.core.Tracer) and np.isfinite(cval)
+    is_finite = has_finite_cval and not _is_inexact(job.image.dtype)
+    return "filter" if has_zeros and _is_inexact(sums) and not is_finite else None
+
+
+def _as_result(x: jax.Array, filters: Sequence[Any], dtype: np.dtype) -> jax.Array:
     """Keeps rounding from leaving a whole sum, such as a flat region's mean, just short."""
-    if _is_inexact(dtype) or not _is_inexact(x.dtype):
-        return x
-    return x + jnp.clip(x * (8 * jnp.finfo(x.dtype).eps), -0.25, 0.25)
+    if _is_inexact(x.dtype) and not _is_inexact(dtype):
+        share = sum(_shortfall(weights, x.dtype) for weights in filters)
+        x += jnp.clip(x * _in_type(share, x.dtype), -0.49, 0.49)
+    return cast(x, dtype)
+
+
+def _shortfall(weights: Any, sums: np.dtype) -> Any:
+    """The most that rounding takes from a flat region's sum, as a share of it."""
+    given = weights.dtype if _is_inexact(weights.dtype) else sums
+    xp: Any = jnp if isinstance(weights, jax.core.Tracer) else np
+    weights = lax.stop_gradient(weights).astype(sums) if xp is jnp else weights.astype(float)
+    with np.errstate(invalid="ignore"):
+        total, magnitude = weights.sum(), abs(weights).sum()
+        cancellation = xp.fmax(magnitude / xp.maximum(abs(total), 1), 1)
+    # Weights that were meant to sum to one may have been rounded to less.
+    allowance = 4 * min(_epsilon(given), _epsilon(np.float32)) * magnitude
+    missing = xp.where((total < 1) & (1 - total <= allowance), 1 - total, 0)
+    return missing + (weights.size + 4) * _epsilon(sums) / 2 * cancellation
+
+
+def _epsilon(dtype: Any) -> float:
+    return float(jnp.finfo(dtype).eps)
 
 
 def _slide(
@@ -112,10 +151,12 @@ def _slide(
     windows: Mapping[int, Window],
     cval: Any,
     dtype: np.dtype,
+    sparse: Sparse,
     flip: bool = False,
 ) -> jax.Array:
     fill, axes = _in_type(cval, weights.dtype), tuple(windows)
-    return slide(job.image, weights, flip, axes, windows, fill, dtype, "direct", job.implementation)
+    how = job.implementation
+    return slide(job.image, weights, flip, axes, windows, fill, dtype, "direct", how, sparse)
 
 
 def _by_parts(job: Job, real_filter: Callable[[Job], jax.Array]) -> jax.Array:
@@ -125,29 +166,45 @@ def _by_parts(job: Job, real_filter: Callable[[Job], jax.Array]) -> jax.Array:
     return lax.complex(real, real_filter(Job(job.image.imag, dtype, job.cval.imag, rest)))
 
 
-def in_turn(job: Job, passes: Sequence[Pass], averages: bool = False) -> jax.Array:
+def in_turn(
+    job: Job, passes: Sequence[Pass], averages: bool = False, skips_zeros: bool = False
+) -> jax.Array:
     """Runs passes of real weights along different axes, in one launch where the order is free.
 
     `averages` says that each gives a weighted mean, which can't leave an integer type's range. An
     integer result is then truncated once, and not after every pass.
     """
     if team.is_complex(job.image.dtype):
-        return _by_parts(job, lambda part: in_turn(part, passes, averages))
+        return _by_parts(job, lambda part: in_turn(part, passes, averages, skips_zeros))
     if not passes:
         return cast(job.image, job.dtype)
     cval = _cval(job, (step.window for step in passes))
-    sums, written = _types(job, [step.weights for step in passes], cval)
-    x = job.image
+    filters = [step.weights for step in passes]
+    sums, written = _types(job, filters, cval)
     if _is_inexact(sums) and not (_is_inexact(job.dtype) or averages):
         for axis, weights, window in passes:
-            x = correlate(job.on(x), weights, {axis: window})
-        return x
+            job = job.on(correlate(job, weights, {axis: window}, skips_zeros=skips_zeros))
+        return job.image
+    sparse = _sparse(job, filters, cval, sums) if skips_zeros else None
+    with wide.enabled_for(sums):
+        x = _unrounded_passes(job, passes, cval, sums, written, sparse)
+        return _as_result(x, filters, job.dtype)
 
+
+def _unrounded_passes(
+    job: Job, passes: Sequence[Pass], cval: Any, sums: np.dtype, written: np.dtype, sparse: Sparse
+) -> jax.Array:
+    x = job.image
     if isinstance(cval, jax.core.Tracer) or cval != 0:  # Each pass then extends the last's result.
         for step in passes:
             dtype = written if step is passes[-1] else sums
             x = _slide(
-                job.on(x), _in_type(step.weights, sums), {step.axis: step.window}, cval, dtype
+                job.on(x),
+                _in_type(step.weights, sums),
+                {step.axis: step.window},
+                cval,
+                dtype,
+                sparse,
             )
     else:
         by_axis = {step.axis: step for step in passes}
@@ -158,8 +215,8 @@ def in_turn(job: Job, passes: Sequence[Pass], averages: bool = False) -> jax.Arr
             for axis in sorted(by_axis)
         ]
         windows = tuple(by_axis[a].window if a in by_axis else None for a in range(x.ndim))
-        x = separable(x, filters, windows, written, job.implementation)
-    return cast(_nudged(x, job.dtype), job.dtype)
+        x = separable(x, filters, windows, written, job.implementation, sparse)
+    return x
 
 
 def means(job: Job, windows: Mapping[int, Window]) -> jax.Array:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgpuops._core import wide
 from jaxgpuops.imaging.arguments import MOST_TAPS, Job, as_integer, per_axis
 from jaxgpuops.imaging.arithmetic import Pass, float_type, in_turn
 
@@ -46,10 +47,13 @@ def _traced_weights(job: Job, sigma: jax.Array, order: int, radius: int | None) 
         )
     if sigma.shape or sigma.dtype.kind == "c":
         raise TypeError(f"sigma is a {jax.typeof(sigma)} for one axis; pass a real scalar.")
-    sigma = sigma.astype(float_type(job))
-    skipped = sigma <= LEAST_SIGMA
-    weights = _weights(jnp.where(skipped, 1, sigma), order, radius, jnp)
-    return jnp.where(skipped, jnp.zeros_like(weights).at[radius].set(1), weights)
+    with wide.enabled_for(dtype := float_type(job)):
+        sigma = sigma.astype(dtype)
+        # What a static sigma is refused for. As a factor, the NaN reaches the derivatives too.
+        sigma *= jnp.where((sigma >= 0) & (sigma < math.inf), dtype.type(1), dtype.type(np.nan))
+        skipped = sigma <= LEAST_SIGMA
+        weights = _weights(jnp.where(skipped, 1, sigma), order, radius, jnp)
+        return jnp.where(skipped, jnp.zeros_like(weights).at[radius].set(1), weights)
 
 
 def smooth(
@@ -63,12 +67,13 @@ def smooth(
 ) -> jax.Array:
     named = {"sigma": sigma, "order": order, "mode": mode, "radius": radius}
     columns = [per_axis(name, value, len(axes)) for name, value in named.items()]
-    passes, averages = [], True
+    passes, averages, skips_zeros = [], True, False
     for axis, sigma, order, mode, radius in zip(axes, *columns, strict=True):
         order = as_integer("order", order, least=0)
         radius = None if radius is None else as_integer("radius", radius, least=0, most=MOST_RADIUS)
         if isinstance(sigma, jax.core.Tracer):
             weights = _traced_weights(job, sigma, order, radius)
+            skips_zeros = True  # So that a sigma of zero spreads no NaN.
         elif (sigma := _as_size("sigma", sigma)) > LEAST_SIGMA:
             radius = _radius(sigma, truncate) if radius is None else radius
             weights = _weights(np.float64(sigma), order, radius)
@@ -77,7 +82,7 @@ def smooth(
             continue
         passes.append(Pass(axis, weights, job.window(axis, len(weights), mode)))
         averages &= order == 0
-    return in_turn(job, passes, averages)
+    return in_turn(job, passes, averages, skips_zeros)
 
 
 def _radius(sigma: float, truncate: Any) -> int:

@@ -8,16 +8,19 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from pallas_kernels.boundaries import REPEATING
 from pallas_kernels.team import sum_type
 
-# Two boundaries that transposes pad with, only to line their terms up. Products with VOID may be
-# skipped. Those with ABSENT must be, at some cost, because 0 * NaN would put NaN where no term is.
+# Two boundaries that pad only to line the terms up. Products with VOID may be skipped. Those with
+# ABSENT must be, at some cost, because 0 * NaN would put NaN where no term is.
 VOID, ABSENT = "void", "absent"
+
+# The operand whose zeros are no terms of the sums, and so take no NaN from the other one.
+Sparse = Literal["data", "filter"] | None
 
 
 class Window(NamedTuple):
@@ -80,6 +83,7 @@ class Problem:
     data_type: np.dtype
     filter_type: np.dtype
     result_type: np.dtype
+    sparse: Sparse = None
 
     @property
     def data_shape(self) -> tuple[int, ...]:
@@ -116,7 +120,9 @@ def output_size(size: Any, filter_size: Any, window: Window | None) -> Any:
     return size + window.low + window.high - filter_size + 1
 
 
-def describe(data: Any, filter: Any, windows: Sequence[Window | None], dtype: np.dtype) -> Problem:
+def describe(
+    data: Any, filter: Any, windows: Sequence[Window | None], dtype: np.dtype, sparse: Sparse = None
+) -> Problem:
     """The problem for these operands, with as few axes as it can have."""
     axes: list[Axis] = []
     for size, filter_size, window in zip(data.shape, filter.shape, windows, strict=True):
@@ -134,4 +140,5 @@ def describe(data: Any, filter: Any, windows: Sequence[Window | None], dtype: np
         axes.append(axis)
     if all(axis.paired for axis in axes):  # A thread's run of outputs needs a sliding axis.
         axes.insert(0, Axis(1, 1, 1))
-    return Problem(tuple(axes), np.dtype(data.dtype), np.dtype(filter.dtype), np.dtype(dtype))
+    types = np.dtype(data.dtype), np.dtype(filter.dtype), np.dtype(dtype)
+    return Problem(tuple(axes), *types, sparse)

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 
 from pallas_kernels import team
@@ -18,15 +19,8 @@ def _place(member: Member, tiling: Tiling) -> tuple[list[Value], list[Value]]:
     return tiling.place_of(jnp.minimum(member.team_rank, tiling.working_threads - 1))
 
 
-def _present(member: Member, tiling: Tiling, start: Sequence[Value], size: int) -> Value | None:
-    """Which of a window's elements are not absent, or None if the problem has no such thing."""
-    axes = tiling.problem.axes
-    gaps = [a for a, axis in enumerate(axes) if axis.extended and axis.boundary == ABSENT]
-    if not gaps:
-        return None
-    steps = member.arange(size, tiling.index_type)
-    inside = (team.in_range(start[a] + steps * (a == tiling.run_axis), axes[a].size) for a in gaps)
-    return functools.reduce(jnp.logical_and, inside)
+def _is_nonzero(x: Value) -> Value:
+    return functools.reduce(jnp.logical_or, (part != 0 for part in jax.tree.leaves(x)))
 
 
 def add_piece(
@@ -37,11 +31,38 @@ def add_piece(
     Along the run's axis that must be whole chunks, or reach the filter's end. A tap is never
     padded with zero, which would carry a NaN to outputs whose window doesn't hold it.
     """
+    axes = tiling.problem.axes
+    gaps = [a for a, axis in enumerate(axes) if axis.extended and axis.boundary == ABSENT]
+    add = functools.partial(_add_taps, member, tiling, corner, extent)
+    if not gaps:
+        return add([], sums)
+    # A test of each product takes as long as the product, and only a footprint at an end needs it.
+    at_an_end = jnp.zeros_like(member.team_rank, bool)
+    for a in gaps:
+        at_an_end |= (corner[a] < 0) | (corner[a] > axes[a].size - tiling.footprint[a])
+    sums = member.when(at_an_end, functools.partial(add, gaps), sums)
+    return member.when(~at_an_end, functools.partial(add, []), sums)
+
+
+def _add_taps(
+    member: Member,
+    tiling: Tiling,
+    corner: Sequence[Value],
+    extent: Sequence[Value],
+    gaps: Sequence[int],
+    sums: Value,
+) -> Value:
+    """Leaves out what lies past the data's ends along the axes in `gaps`."""
     outputs, tap_place = _place(member, tiling)
     run, chunk, run_axis = tiling.run, tiling.chunk, tiling.run_axis
     data_step = team.strides_of(tiling.padded_footprint)[run_axis]
     filter_step = tiling.piece_strides[run_axis]
-    width = tiling.weights_per_load
+    width, sparse = tiling.weights_per_load, tiling.problem.sparse
+
+    def inside(axis: int, first_tap: Value, size: int) -> Value:
+        steps = member.arange(size, tiling.index_type) * (axis == run_axis)
+        start = corner[axis] + outputs[axis] + first_tap
+        return team.in_range(start + steps, tiling.problem.axes[axis].size)
 
     def add_chunk(count: int, first_tap: list[Value], sums: Value) -> Value:
         data_index, filter_index = tiling.scratch_indices(outputs, first_tap)
@@ -51,15 +72,14 @@ def add_piece(
         weights = member.load(
             member.scratch["piece"], filter_index, offsets=filter_offsets, width=width
         )
-        start = [c + o + t for c, o, t in zip(corner, outputs, first_tap, strict=True)]
-        present = _present(member, tiling, start, len(data_offsets))
+        masks = [inside(a, first_tap[a], len(data_offsets)) for a in gaps]
+        masks += [_is_nonzero(window)] if sparse == "data" else []
+        present = functools.reduce(jnp.logical_and, masks) if masks else None
         for shift, weight in enumerate(member.unstack(weights)[:count]):
             added = team.multiply_add(member.slice(window, shift, run), weight, sums)
-            sums = (
-                added
-                if present is None
-                else team.select(member.slice(present, shift, run), added, sums)
-            )
+            if present is not None:
+                added = team.select(member.slice(present, shift, run), added, sums)
+            sums = team.select(_is_nonzero(weight), added, sums) if sparse == "filter" else added
             if tiling.fences_taps:
                 member.schedule_fence(sums)
         return sums

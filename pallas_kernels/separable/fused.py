@@ -27,7 +27,13 @@ def _slide(member: Member, tiling: Tiling, axis: int, window: Value, lines: int 
     weights = member.load(member.scratch["filters"], first, offsets=offsets, width=width)
     count = len(window) - (taps - 1) * lines
     terms = np.array([(i, i + tap * lines, tap) for tap in range(taps) for i in range(count)])
-    return member.add_products(member.zeros(count, tiling.problem.sum_type), window, weights, terms)
+    sums = member.zeros(count, tiling.problem.sum_type)
+    if not tiling.problem.skips_zeros:
+        return member.add_products(sums, window, weights, terms)
+    for tap, weight in enumerate(member.unstack(weights)[:taps]):
+        added = team.multiply_add(member.slice(window, tap * lines, count), weight, sums)
+        sums = team.select(weight != 0, added, sums)
+    return sums
 
 
 def _places(member: Member, count: int, shape: Sequence[int]) -> tuple[Value, list[Value]]:

@@ -13,7 +13,7 @@ from pallas_kernels import team
 from pallas_kernels.filtering import cost as filtering_cost
 from pallas_kernels.filtering import plan as filtering_plan
 from pallas_kernels.filtering import problem as filtering_problem
-from pallas_kernels.filtering.problem import Window, output_size
+from pallas_kernels.filtering.problem import Sparse, Window, output_size
 from pallas_kernels.separable import candidates, cost
 from pallas_kernels.separable.problem import Problem, Shape, describe
 from pallas_kernels.separable.tiling import Tiling
@@ -79,6 +79,7 @@ def plan(
     sum_type: np.dtype,
     result_type: np.dtype,
     device: team.Device,
+    sparse: Sparse = None,
 ) -> Plan:
     """`filter_shape` is that of the filters' outer product. Stages pass on sums unrounded."""
     filtered = tuple(axis for axis, window in enumerate(windows) if window)
@@ -91,12 +92,14 @@ def plan(
         if len(axes) == 1:
             filter = jax.ShapeDtypeStruct(shape, sum_type)
             single = filtering_plan.plan(
-                filtering_problem.describe(data, filter, own, dtype), device
+                filtering_problem.describe(data, filter, own, dtype, sparse), device
             )
             return Stage(axes, single, result, filtering_cost.cycles(single.tiling, device))
         if not all(1 < shape[axis] <= MOST_TAPS for axis in axes):
             return None
-        tiling = best_tiling(describe(data, shape, own, sum_type, dtype), device)
+        tiling = best_tiling(
+            describe(data, shape, own, sum_type, dtype, sparse == "filter"), device
+        )
         return Stage(axes, tiling, result, cost.cycles(tiling, device)) if tiling else None
 
     def total(stages: Sequence[Stage]) -> float:

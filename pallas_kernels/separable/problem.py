@@ -27,6 +27,7 @@ class Problem:
     data_type: np.dtype
     sum_type: np.dtype
     result_type: np.dtype
+    skips_zeros: bool  # Whether a weight of zero takes no NaN from the data.
 
     @property
     def filtered(self) -> list[int]:
@@ -49,6 +50,7 @@ def describe(
     windows: Sequence[Window | None],
     sum_type: np.dtype,
     result_type: np.dtype,
+    skips_zeros: bool = False,
 ) -> Problem:
     """`filter_shape` is that of the filters' outer product. Each has two taps or more."""
     axes: list[Axis] = []
@@ -76,4 +78,5 @@ def describe(
         data_type=np.dtype(data.dtype),
         sum_type=sum_type,
         result_type=result_type,
+        skips_zeros=skips_zeros,
     )

@@ -13,6 +13,7 @@ from tests.test_ndimage import random_call
 NAMES = *jgo.ndimage.__all__, "gaussian_filter", "gaussian_filter", "uniform_filter"
 FLOATS = *["float32"] * 5, *["float64"] * 4
 INTEGERS = "uint8", "int8", "int16", "uint16"
+OFFSET = 2**29  # Of wide integers. In float32 it would leave none of their low bits.
 
 
 def _shape(context, name, rank):
@@ -38,6 +39,9 @@ def _dtypes(context, name):
         narrow = () if context.order else ("bfloat16", "float16")
         complexes = () if "magnitude" in name else ("complex64", "complex128")
         return context.dtype(*FLOATS, *narrow, *complexes), None
+    # As in SciPy, a sum over axes rounds each term to the result's type.
+    if context.chance(0.25) and "laplace" not in name:
+        return context.dtype("int32", "uint32"), "float32"
     outputs = ("float32",) if is_smooth else (None, None, "int32", "float32")
     return context.dtype(*INTEGERS), context.pick(*outputs)
 
@@ -58,7 +62,12 @@ def draw(context):
 
         return Operand(name, draw, draw if is_inexact(dtype) else None)
 
-    operands, step = [normal("input", shape, dtype)], None
+    def with_offset():
+        return OFFSET + rng.integers(0, 4, shape, dtype)
+
+    is_wide = dtype.kind in "iu" and dtype.itemsize == 4
+    operands = [Operand("input", with_offset) if is_wide else normal("input", shape, dtype)]
+    step = None
     if is_inexact(dtype):
         if "weights" in options:
             operands.append(normal("weights", options.pop("weights").shape, dtype))
@@ -91,7 +100,7 @@ def draw(context):
     summed = max(16 * min(epsilon(result), epsilon(np.float32)), 1e-13)
     differences = {0: 0, 1: 1e-8, 2: 1e-5}[context.order] if step else 0
     tolerance = epsilon(result) + summed * 4**context.order + differences
-    largest = 3 if is_inexact(dtype) else np.iinfo(dtype).max
+    largest = 3 if is_inexact(dtype) or is_wide else np.iinfo(dtype).max
     return Problem(
         f"ndimage.{name}",
         options | {"output": output},

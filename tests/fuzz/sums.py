@@ -23,7 +23,10 @@ def draw_types(context, may_prefer=True):
     first = second = context.dtype(*kind)
     if context.chance(0.15):
         other = context.dtype(*kind, "float32")
-        first, second = context.pick((first, other), (other, first))
+        # uint32 with a signed type needs 64 bits, and is refused without them.
+        needs_x64 = {first.kind, other.kind} == {"i", "u"} and np.uint32 in (first, other)
+        if context.x64 or not needs_x64:
+            first, second = context.pick((first, other), (other, first))
     result, preferred = jnp.result_type(first, second), None
     if may_prefer and context.chance(0.2):
         higher = COMPLEX if result.kind == "c" else FLOATS

@@ -1,0 +1,150 @@
+"""Keeps an integer result that NumPy would hold in 64 bits from wrapping around in 32.
+
+Without `jax_enable_x64`, that is a result of NumPy's int64, of Python's integers, of uint32 with a
+signed type, or of a request for int64. Most such results fit, and a bound shows it at little cost.
+"""
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgpuops._core import wide
+from jaxgpuops._core.arguments import X64_MEND, is_readable
+
+Function = TypeVar("Function", bound=Callable[..., jax.Array])
+Arguments = Mapping[str, Any]
+
+
+def _parts(value: Any) -> list[Any]:
+    """Its arrays. A list of plain numbers is one."""
+    leaves = jax.tree.leaves(value)
+    if all(isinstance(leaf, int | float | complex) for leaf in leaves):
+        return [np.asarray(leaves)]
+    return [x if isinstance(x, jax.Array) or not is_readable(x) else np.asarray(x) for x in leaves]
+
+
+def _numpy_type(*values: Any) -> np.dtype:
+    parts = [x for value in values for x in _parts(value)]
+    return np.result_type(
+        *((x if isinstance(x, np.ndarray) else jnp.asarray(x)).dtype for x in parts)
+    )
+
+
+def is_narrowed(value: Any) -> bool:
+    """Whether it has 64-bit integers, of which JAX would keep 32."""
+    return (dtype := _numpy_type(value)).kind in "iu" and wide.are_narrowed(dtype)
+
+
+def _largest(x: Any, reads_devices: bool) -> float:
+    """The greatest magnitude in `x`, or else the greatest that its type allows."""
+    if isinstance(x, np.ndarray) or (reads_devices and is_readable(x)):
+        with jax.core.eval_context():
+            return max(-float(x.min()), float(x.max())) if x.size else 0
+    dtype = jnp.asarray(x).dtype
+    return 2.0 ** (8 * dtype.itemsize) if dtype.kind in "biu" else math.inf
+
+
+class Magnitudes:
+    """Bounds on a call's arguments, by name. One that is absent or None counts as zero."""
+
+    def __init__(self, arguments: Arguments, reads_devices: bool):
+        self.arguments, self._reads_devices = arguments, reads_devices
+
+    def _parts(self, name: str) -> list[Any]:
+        return _parts(self.arguments.get(name))
+
+    def largest(self, *names: str) -> float:
+        return max(_largest(x, self._reads_devices) for name in names for x in self._parts(name))
+
+    def total(self, name: str) -> float:
+        """Of the magnitudes of all its elements."""
+        parts = self._parts(name)
+        if not all(isinstance(np.size(x), int) for x in parts):
+            return math.inf
+        if all(isinstance(x, np.ndarray) for x in parts):
+            return sum(float(abs(x.astype(float)).sum()) for x in parts)
+        return sum(map(np.size, parts)) * self.largest(name)
+
+
+def checked(
+    *operands: str, requested: str | None = None, bound: Callable[[Magnitudes], float]
+) -> Callable[[Function], Function]:
+    """Decorates a public function, under `eager.cached`, whose `operands` have `eager.factor`.
+
+    Args:
+        *operands: The parameters whose types set the result's.
+        requested: The parameter that overrides them with a dtype.
+        bound: Gives a magnitude that no sum exceeds.
+    """
+
+    def decorate(function: Function) -> Function:
+        signature = inspect.signature(function)
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> jax.Array:
+            result = function(*args, **kwargs)
+            if jax.config.jax_enable_x64 or not wide.is_wide_integer(result.dtype):
+                return result
+            given = signature.bind(*args, **kwargs).arguments
+            values = [given[name] for name in operands if given.get(name) is not None]
+            asked = given.get(requested) if requested else None
+            wanted = _numpy_type(*values) if asked is None else np.dtype(asked)
+            limits = np.iinfo(result.dtype)
+            if wanted.itemsize < 8 or not result.size:
+                return result
+            # A look at an array on a device waits for it, so its type alone is tried first.
+            if any(bound(Magnitudes(given, reads)) <= limits.max for reads in (False, True)):
+                return result
+
+            problem = (
+                f"The result of {' and '.join(operands)} is {wanted} in NumPy and {result.dtype} "
+                "here, and {}; use floats, or " + X64_MEND + "."
+            )
+            if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(dict(given))):
+                if asked is None and _is_traced_as(result.dtype, values):
+                    return result
+                raise ValueError(problem.format("its traced values may not fit"))
+            # JAX knows a NumPy array by its identity, and would reuse the narrowed copy.
+            args, kwargs = jax.tree.map(_renewed, (args, kwargs))
+            with jax.enable_x64(True), jax.core.eval_context():  # Under jit too, it runs now.
+                exact = function(*args, **kwargs)
+                for number in int(exact.min()), int(exact.max()):
+                    if not limits.min <= number <= limits.max:
+                        raise ValueError(problem.format(f"its value {number} doesn't fit"))
+                return exact.astype(result.dtype)
+
+        return cast(Function, call)
+
+    return decorate
+
+
+def _renewed(leaf: Any) -> Any:
+    return leaf.view() if isinstance(leaf, np.ndarray) else leaf
+
+
+def _is_traced_as(dtype: np.dtype, values: list[Any]) -> bool:
+    """Whether the traced operands ask for this type themselves, as int32 under a list of taps does.
+
+    A uint32 beside them could lose its top bit before any sum wraps.
+    """
+    leaves = jax.tree.leaves(values)
+    traced = [x for x in leaves if isinstance(x, jax.core.Tracer)]
+    typed = [x.dtype for x in leaves if hasattr(x, "dtype") and x.dtype.itemsize < 8]
+    return any(x.dtype == dtype for x in traced) and np.result_type(*typed) == dtype
+
+
+def checked_products(
+    data: str, weights: str, *, fill: str = "fill_value", requested: str | None = None
+) -> Callable[[Function], Function]:
+    """`checked`, for sums of products in which each weight has one term, and perhaps a `bias`."""
+
+    def bound(of: Magnitudes) -> float:
+        return of.largest(data, fill) * of.total(weights) + of.largest("bias")
+
+    return checked(data, weights, requested=requested, bound=bound)

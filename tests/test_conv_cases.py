@@ -98,6 +98,37 @@ def test_empty_arrays(x, w, y, any_implementation):
         assert_same(gradient, values.astype(np.float32))
 
 
+def test_wide_integers_keep_their_low_bits_in_float32(any_implementation):
+    x = np.int32(2**29 + np.arange(6) ** 2).reshape(1, -1, 1)
+
+    def passes(x, w, y, **how):
+        result, transpose = jax.vjp(lambda w: jgo.conv(x, w, **how), w)
+        return result, *transpose(y), jgo.conv_transpose(x, w, padding=2, **how)
+
+    y = line([1, 0, 0, -1])
+    results = run(passes, x, line([-1, 0, 1]), y, implementation=any_implementation)
+    expected = [4, 8, 12, 16], [-9, -15, -21], [-4, -8, -12, -16]
+    for result, values in zip(results, expected, strict=True):
+        assert_same(result, line(values))
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        jgo.conv,
+        jgo.conv_transpose,
+        functools.partial(jgo.conv_general_dilated, window_strides=[1], padding="VALID"),
+    ],
+    ids=["conv", "transpose", "general"],
+)
+def test_a_sum_of_int64_does_not_wrap_around_in_32_bits(f):
+    x = np.full((1, 1, 1), 50_000, np.int64)
+    with pytest.raises(ValueError, match=r"2500000000.*jax_enable_x64"):
+        f(x, x)
+    assert_same(f(x, x // 2), np.int32([[[1_250_000_000]]]))
+    assert_same(f(np.int32(x), np.int32(x)), np.int32(x * x))
+
+
 def test_nested_lists():
     assert_same(jgo.conv([[[1], [2]]], [[[3]]], [1]), np.int32([[[4], [7]]]))
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxgpuops._core import eager
+from jaxgpuops._core import eager, narrowing
 from jaxgpuops._core.arguments import as_array, check_choice, product_type
 from jaxgpuops._core.choice import Implementation, check_implementation
 from jaxgpuops.convolution import arguments
@@ -22,7 +22,8 @@ Padding = str | int | Sequence[int | Sequence[int]]
 _PADDINGS = "VALID", "SAME", "CAUSAL"
 
 
-@eager.cached(x=eager.array, w=eager.array, bias=eager.array)
+@eager.cached(x=eager.factor, w=eager.factor, bias=eager.array)
+@narrowing.checked_products("x", "w", requested="preferred_element_type")
 def conv(
     x: Any,
     w: Any,
@@ -52,7 +53,7 @@ def conv(
         precision: As in lax. The default allows a dense float32 layer to use TF32, and
             "highest" doesn't.
         preferred_element_type: The result's type. The default is that of the promoted operands.
-            Integers are exact and wrap around.
+            Integers are exact, and wrap around where NumPy's type does.
         implementation: "auto", "pallas", "interpret" or "reference".
 
     Returns:
@@ -82,7 +83,8 @@ def conv(
     return apply("y", layer, dtype, implementation, *operands.values())
 
 
-@eager.cached(y=eager.array, w=eager.array, bias=eager.array)
+@eager.cached(y=eager.factor, w=eager.factor, bias=eager.array)
+@narrowing.checked_products("y", "w", requested="preferred_element_type")
 def conv_transpose(
     y: Any,
     w: Any,

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxgpuops._core import compat, eager, sharding
+from jaxgpuops._core import compat, eager, narrowing, sharding
 from jaxgpuops._core.arguments import as_array, as_result_type, has_arithmetic, product_type
 from jaxgpuops._core.choice import Implementation, check_implementation
 from jaxgpuops.convolution import arguments
@@ -17,7 +17,8 @@ from jaxgpuops.convolution.api import apply
 from jaxgpuops.convolution.layer import Layer
 
 
-@eager.cached(lhs=eager.array, rhs=eager.array)
+@eager.cached(lhs=eager.factor, rhs=eager.factor)
+@narrowing.checked_products("lhs", "rhs", requested="preferred_element_type")
 def conv_general_dilated(
     lhs: Any,
     rhs: Any,

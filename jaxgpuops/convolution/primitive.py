@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
 
-from jaxgpuops._core import limits, sharding
+from jaxgpuops._core import limits, sharding, wide
 from jaxgpuops._core.choice import Implementation, Setting
 from jaxgpuops._core.operation import Operation
 from jaxgpuops.convolution import kernels, reference
@@ -22,6 +22,7 @@ from jaxgpuops.convolution.slower import why_slower
 from jaxgpuops.filtering import boundary
 from pallas_kernels import team
 from pallas_kernels.convolution.plan import unsupported
+from pallas_kernels.convolution.problem import layer_sum_type
 
 # For each result, the roles of its first two operands.
 _OPERANDS = {"y": ("x", "w"), "x": ("y", "w"), "w": ("x", "y")}
@@ -60,10 +61,11 @@ def _summed_axes(
 
 def _reference(role: str, *operands: jax.Array, setting: Setting, **params: Any) -> list[jax.Array]:
     (result,), layer = _result_types(role, *operands, **params), params["layer"]
-    sums = reference.compute(role, result, _known(role, operands), layer, setting)
-    for bias in operands[2:]:
-        sums += layer.spread_bias(bias).astype(sums.dtype)
-    return [jnp.broadcast_to(sums, result.shape).astype(result.dtype)]
+    with wide.enabled_for(layer_sum_type(operands[0].dtype, operands[1].dtype, result.dtype)):
+        sums = reference.compute(role, result, _known(role, operands), layer, setting)
+        for bias in operands[2:]:
+            sums += layer.spread_bias(bias).astype(sums.dtype)
+        return [jnp.broadcast_to(sums, result.shape).astype(result.dtype)]
 
 
 def _pass(role: str, operands: Sequence[Any], params: Mapping[str, Any]) -> kernels.Pass:
@@ -85,8 +87,8 @@ def _jvp(
         terms += operation(a, db, **params)
     if dbias and dbias[0] is not None:
         # Broadcast in the wide type, so that the transpose sums in it.
-        wide = dbias[0].astype(team.sum_type(result.dtype))
-        spread = sharding.broadcast_like(params["layer"].spread_bias(wide), jax.typeof(result))
+        widened = dbias[0].astype(team.sum_type(result.dtype))
+        spread = sharding.broadcast_like(params["layer"].spread_bias(widened), jax.typeof(result))
         terms.append(spread.astype(result.dtype))
     return [result], [sharding.broadcast_like(functools.reduce(jnp.add, terms), jax.typeof(result))]
 

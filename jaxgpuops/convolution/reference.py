@@ -20,6 +20,7 @@ from jaxgpuops._core.choice import Setting
 from jaxgpuops.convolution.layer import Layer, Shape
 from jaxgpuops.filtering.boundary import extend
 from jaxgpuops.filtering.reference import unrolling
+from pallas_kernels.convolution.problem import layer_sum_type
 from pallas_kernels.team import sum_type
 
 NARROW_GROUP = 16  # Weights at a tap. Up to here, products that XLA fuses beat a matrix product.
@@ -42,7 +43,7 @@ def compute(
 ) -> jax.Array:
     """The array "x", "w" or "y", from the other two. It may lack batch axes that both lack."""
     dtypes = [array.dtype for array in (*known.values(), result)]
-    dtype = sum_type(*dtypes)
+    dtype = layer_sum_type(*dtypes)
     if any(0 in array.shape for array in (*known.values(), result)):
         return jnp.zeros(result.shape, dtype)
     several_filters = any(n != 1 for n in layer.batch_shape("w", known.get("w", result)))

@@ -22,6 +22,13 @@ Shape = tuple[int, ...]
 INPUTS, GROUPS, OUTPUTS = -3, -2, -1  # The channels' places among the axes.
 
 
+def layer_sum_type(data: np.dtype, weights: np.dtype, result: np.dtype) -> np.dtype:
+    """Float sums have 64 bits where the data has integers that float32 would round."""
+    dtype = team.sum_type(data, weights, result)
+    is_wide = data.kind in "iu" and data.itemsize >= 4
+    return np.result_type(dtype, np.float64) if is_wide and dtype.kind != "i" else dtype
+
+
 class Axis(NamedTuple):
     size: int  # Of the data.
     taps: int
@@ -114,7 +121,7 @@ class Problem:
 
     @functools.cached_property
     def sum_type(self) -> np.dtype:
-        return team.sum_type(self.data.dtype, self.filter.dtype, self.result.dtype)
+        return layer_sum_type(self.data.dtype, self.filter.dtype, self.result.dtype)
 
     @property
     def nbytes(self) -> int:

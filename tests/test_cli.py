@@ -56,7 +56,7 @@ def test_the_analysis_finds_the_angle_of_stripes_whatever_they_are_batched_with(
 def test_demo_on_its_samples(tmp_path, capsys):
     assert main(["demo", "-o", str(tmp_path / "out.png")]) == 0
     printed = capsys.readouterr().out
-    assert "GPU time" in printed and float(printed.split("direction: ")[1].split()[0]) < 1e-2
+    assert "GPU time" in printed and float(printed.split("direction: ")[1].split()[0]) < 1e-3
 
 
 def test_only_ones_own_images_need_the_reader(monkeypatch, capsys):

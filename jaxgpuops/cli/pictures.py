@@ -26,12 +26,12 @@ def read_grey(path: Path) -> np.ndarray:
     oiio.attribute("imageinput:strict", 1)  # Or half a JPEG passes for a whole one.
     file = oiio.ImageInput.open(str(path))
     stored = file and file.read_image(oiio.DOUBLE)
-    if stored is None or file.has_error:
-        reason = (file or oiio).geterror().partition("\n")[0].rstrip(".?")
+    if file is None or stored is None or file.has_error:
+        reason = (file or oiio).geterror().partition("\n")[0].partition(". ")[0].rstrip(".")
         raise CommandError(f"can't read {path}: {reason}.")
     image = oiio.ImageBuf(stored)
     image.orientation = file.spec().get_int_attribute("Orientation", 1)
-    pixels = oiio.ImageBufAlgo.reorient(image).get_pixels(oiio.DOUBLE)
+    pixels = np.asarray(oiio.ImageBufAlgo.reorient(image).get_pixels(oiio.DOUBLE))
     with np.errstate(invalid="ignore"):
         grey = pixels[..., :3] @ LUMA if pixels.shape[-1] >= 3 else pixels[..., 0]
     return _stretched(grey)

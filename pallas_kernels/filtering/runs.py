@@ -40,8 +40,10 @@ def add_piece(
     at_an_end = jnp.zeros_like(member.team_rank, bool)
     for a in gaps:
         at_an_end |= (corner[a] < 0) | (corner[a] > axes[a].size - tiling.footprint[a])
-    sums = member.when(at_an_end, functools.partial(add, gaps), sums)
-    return member.when(~at_an_end, functools.partial(add, []), sums)
+    # Loops of one turn or none, since `when` can't carry sums that are still a constant zero.
+    turns = at_an_end.astype("int32")
+    sums = member.loop(0, turns, 1, lambda _, sums: add(gaps, sums), sums)
+    return member.loop(0, 1 - turns, 1, lambda _, sums: add([], sums), sums)
 
 
 def _add_taps(

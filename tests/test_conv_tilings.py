@@ -15,7 +15,7 @@ from pallas_kernels.convolution.tiling import (
     output_step,
     rolling_step,
 )
-from tests.conv_oracle import long_layer, random_layer
+from tests.conv_oracle import long_layer, random_layer, spoil
 from tests.helpers import assert_same, whole_numbers
 
 pytestmark = pytest.mark.races
@@ -104,6 +104,8 @@ def test_direct(seed, staged, target):
 def test_direct_weight_gradient(seed, staged, target):
     rng = np.random.default_rng([seed, staged, 1])
     _, _, x, _, y, _ = arrays = case(rng)
+    if seed % 2:
+        spoil(rng, x)
     problem, expected = gradient_problem(*arrays)
     tiling = direct_tiling(rng, problem.for_filter(), staged)
     result = jax.jit(lambda x, y: direct.convolve(tiling, target, {"data": x, "filter": y}))(x, y)
@@ -135,6 +137,8 @@ def test_rolling(seed, target):
 def test_rolling_weight_gradient(seed, target):
     rng = np.random.default_rng([seed, 3])
     _, _, x, _, y, _ = arrays = case(rng, can_roll)
+    if seed % 3:
+        spoil(rng, x)
     problem, expected = gradient_problem(*arrays)
     tiling = rolling_tiling(rng, problem, int(rng.choice([1, 2, 5, 70])))
     result = jax.jit(lambda x, y: rolling.filter_gradient(tiling, target, x, y))(x, y)

@@ -1,6 +1,7 @@
 """`conv` and `conv_transpose`, and both gradients, against loops in NumPy."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxgpuops as jgo
-from tests.conv_oracle import BOUNDARIES, Layer, random_layer, widen
+from tests.conv_oracle import BOUNDARIES, Layer, random_layer, widen, with_output_padding
 from tests.helpers import assert_same, random, run, whole_numbers
 
 # Strided, dilated and unevenly padded, in groups with a multiplier.
@@ -148,6 +149,36 @@ def test_conv_transpose(seed, implementation):
     assert_same(result, (layer.data_gradient(y, w) + bias).astype(np.float32))
 
 
+def check_output_padding(layer, call):
+    """Values and gradients of `conv_transpose`, at a size whose own convolution is longer."""
+    padded = with_output_padding(layer, np.maximum(layer.stride, layer.dilation) - 1)
+    x, w, _, y = operands_of(padded, whole_numbers, np.random.default_rng(0), np.float32)
+    options = {**layer.options, "groups": layer.groups, "output_shape": padded.sizes}
+    del options["boundary"]
+
+    def passes(y, w, x, **how):
+        result, transpose = jax.vjp(functools.partial(jgo.conv_transpose, **how), y, w)
+        return result, *transpose(x)
+
+    expected = padded.data_gradient(y, w), padded.forward(x, w), padded.weight_gradient(x, y)
+    for result, values in zip(call(passes, y, w, x, **options), expected, strict=True):
+        assert_same(result, values.astype(np.float32))
+
+
+DILATED = [
+    Layer(2, 2, 1, 2, (11,), (3,), (2,), (5,), ((4, 1),), (1,)),
+    Layer(2, 1, 2, 3, (7, 8), (2, 3), (1, 2), (4, 3), ((1, 1), (2, 2)), (1, 1)),
+    Layer(
+        1, 3, 1, 1, (5, 4, 6), (2, 1, 2), (1, 1, 3), (3, 4, 2), ((0, 0), (1, 1), (2, 0)), (1,) * 3
+    ),
+]
+
+
+@pytest.mark.parametrize("layer", DILATED, ids=["1d", "2d", "3d"])
+def test_output_padding_under_a_dilation(layer, implementation):
+    check_output_padding(layer, functools.partial(run, implementation=implementation))
+
+
 def test_a_long_strided_filter(implementation):
     layer = Layer(1, 1, 1, 1, (600,), (2048,), (2,), (1,), ((1023, 1023),), (1,))
     check_exactly(layer, implementation)
@@ -189,6 +220,15 @@ def test_a_nan_reaches_only_the_windows_that_hold_it(layer, bad, kernel_implemen
     with np.errstate(invalid="ignore"):
         expected = [a.astype(np.float32) for a in expected_passes(layer, x, w, bias, y)]
     jax.tree.map(assert_same, list(results[:2]), expected[:2])
-    clean = np.isfinite(expected[2]).all((1, 2, 3))
-    assert clean.any()
-    assert_same(results[2][clean], expected[2][clean])
+    assert_same(results[2][:7], expected[2][:7])  # The cotangent's own may skip the padding.
+    assert_same(results[2][8:], expected[2][8:])
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_weight_gradient_ignores_pixels_that_no_window_reads(bad, kernel_implementation):
+    layer = Layer(4, 16, 1, 1, (9, 9), (3, 3), (1, 1), (3, 3), ((0, -1),) * 2, (1, 1))
+    x, w, bias, y = operands_of(layer, whole_numbers, np.random.default_rng(0), np.float32)
+    x[:, 2::3] = x[:, :, 2::3] = bad
+    results = run(all_passes, x, w, bias, y, **layer.options, implementation=kernel_implementation)
+    assert np.isfinite(results[2]).all()
+    assert_same(results[2], layer.weight_gradient(x, y).astype(np.float32))

@@ -8,16 +8,19 @@ memory. Each turn starts the next one's loads before it multiplies.
 """
 
 import dataclasses
+import functools
 import math
+import operator
 from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pallas_kernels import team
 from pallas_kernels.convolution.boxes import Array, Span, biases, data_span, result_span
 from pallas_kernels.convolution.partial_sums import add_up
-from pallas_kernels.convolution.terms import all_products
+from pallas_kernels.convolution.terms import all_products, places_in_vector
 from pallas_kernels.convolution.tiling import Cut, RollingTiling
 from pallas_kernels.team import Buffer, Member, Value
 
@@ -88,6 +91,31 @@ def _window_sizes(tiling: RollingTiling) -> tuple[int, int]:
 def _roll(member: Member, tiling: RollingTiling, window: Value, new_rows: Value) -> Value:
     size, leaving = _window_sizes(tiling)
     return member.slice(member.concatenate(window, new_rows), leaving, size)
+
+
+def _add_own_products(
+    result: Array, box: Sequence[Span], products: np.ndarray, sums: Value, row: Value, window: Value
+) -> Value:
+    """Skips the window's places outside the strip, whose zeros would spread the data's NaN."""
+    member = result.member
+    places = places_in_vector([len(span.offsets) for span in box], result.operand)
+    groups: dict[tuple[tuple[int, int], ...], list[int]] = {}
+    for at, place in np.ndenumerate(places):
+        offsets = ((a, span, span.offsets[at[a]]) for a, span in enumerate(box))
+        checks = tuple((a, o) for a, s, o in offsets if s.size is not None and o not in s.inside)
+        groups.setdefault(checks, []).append(place)
+    for checks, group in groups.items():
+        terms = products[np.isin(products[:, 2], group)]
+        if len(terms):
+            inside = (team.in_range(box[a].start + offset, box[a].size) for a, offset in checks)
+            add = functools.partial(member.add_products, a=row, b=window, terms=terms)
+            sums = member.when(functools.reduce(operator.and_, inside), add, sums)
+    return sums
+
+
+def _may_hold_nan(member: Member, sums: Value) -> Value:
+    total = sum(member.fold(part) for part in jax.tree.leaves(sums))
+    return ~(total == total)
 
 
 def _thread(member: Member, tiling: RollingTiling) -> Value:
@@ -169,7 +197,7 @@ def filter_gradient(
         thread = _thread(member, tiling)
         split, *own = team.unravel(thread, (tiling.splits, *tiling.filter_tiles))
 
-        def add_strip(index: Value, sums: Value) -> Value:
+        def add_strip(skips: bool, index: Value, sums: Value) -> Value:
             tiles = [a + b for a, b in zip(own, team.unravel(index, strips), strict=True)]
             strip = _Strip(tiling, tiles)
 
@@ -181,16 +209,26 @@ def filter_gradient(
                 sums, window, row = state
                 next_row = strip.read_data(data, turn + 1)
                 new_rows = read_rows(turn + 1, slice(-tiling.rows, None))
-                sums = member.add_products(sums, row, window, products)
+                if skips:
+                    _, box = strip.rows(result, turn, slice(None))
+                    sums = _add_own_products(result, box, products, sums, row, window)
+                else:
+                    sums = member.add_products(sums, row, window, products)
                 return sums, _roll(member, tiling, window, new_rows), next_row
 
             state = sums, read_rows(strip.first, slice(None)), strip.read_data(data, strip.first)
             return member.loop(strip.first, strip.end, 1, add_row, state)[0]
 
-        def walk(_: None) -> None:
+        def add_strips(skips: bool) -> Value:
             sums = member.zeros(math.prod(len(table.filter) for table in tiling.tables), dtype)
-            first = jnp.asarray(split, tiling.index_type)
-            sums = member.loop(first, math.prod(strips), tiling.splits, add_strip, sums)
+            first, add = jnp.asarray(split, tiling.index_type), functools.partial(add_strip, skips)
+            return member.loop(first, math.prod(strips), tiling.splits, add, sums)
+
+        def walk(_: None) -> None:
+            sums = add_strips(skips=False)
+            if jnp.issubdtype(dtype, np.inexact):
+                # Skipping takes up to a fifth longer, and can only change a sum that is NaN.
+                sums = member.when(_may_hold_nan(member, sums), lambda _: add_strips(True), sums)
             filter.at(split * problem.filter.size).write(_filter_box(tiling, own), sums)
 
         member.when(thread < tiling.threads, walk, None)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 import jaxgpuops as jgo
-from tests.conv_oracle import long_layer, random_layer
+from tests.conv_oracle import long_layer, random_layer, with_output_padding
 from tests.dense_cases import dense_layer, square
 from tests.fuzz.problem import Problem, epsilon
 from tests.fuzz.sums import Sums, draw_types
@@ -16,7 +16,8 @@ from tests.fuzz.sums import Sums, draw_types
 NAMES = "conv", "conv", "conv_transpose", "conv_general_dilated"
 MOST_READS = 1e7  # Elements that the oracle gathers or scatters, over all taps.
 MOST_PRODUCTS = 3e8
-TF32_ERROR = 2**-8  # Each factor loses up to 2^-10, always towards zero.
+TF32_ERROR = 2**-8  # cuDNN may cut up to 2^-10 off each factor.
+ROUNDED_TF32_ERROR = 2**-9  # The kernels round each, by up to 2^-11.
 CUDNN_ERROR = 2**10  # In units of the sums' type: it may take Winograd's transform or an FFT.
 
 
@@ -108,13 +109,17 @@ def _rounding(context, layer, sums, precision):
     may_use_tf32 = is_single and precision is None and (may_be_lax or layer.groups == 1)
     if may_be_lax:
         return CUDNN_ERROR * min(unit, epsilon(np.float32)) + TF32_ERROR * may_use_tf32
-    return TF32_ERROR if may_use_tf32 and not sums.whole else 0
+    return ROUNDED_TF32_ERROR if may_use_tf32 and not sums.whole else 0
 
 
 def _draw(context, draw_layer, types, precision):
     name = context.pick(*NAMES)
     data_type, w_type, result, preferred = types
     layer, padding = _layer(context, name, draw_layer)
+    pairs = layer.padding
+    if name == "conv_transpose" and padding != "SAME" and context.chance(0.4):
+        padded = with_output_padding(layer, context.rng.integers(layer.dilation))
+        layer = padded if min(padded.sizes) > 0 else layer
     shapes, channels = [layer.x_shape, layer.y_shape], [layer.inputs, layer.outputs]
     if name == "conv_transpose":
         shapes, channels = shapes[::-1], channels[::-1]
@@ -132,7 +137,7 @@ def _draw(context, draw_layer, types, precision):
             sums.operand("rhs", shapes[1], w_type, True),
         ]
     else:
-        more, answer = _with_bias(layer, name, padding)
+        more, answer = _with_bias(layer, name, padding, pairs)
         operands = [
             sums.operand("data", shapes[0], data_type),
             sums.operand("w", layer.w_shape, w_type, True),
@@ -145,14 +150,14 @@ def _draw(context, draw_layer, types, precision):
     return Problem(name, more | options, operands, call, answer, [result], **accuracy)
 
 
-def _with_bias(layer, name, padding):
+def _with_bias(layer, name, padding, pairs):
     """The other options of `conv` or `conv_transpose`, and its answer."""
     options = {"stride": layer.stride, "dilation": layer.dilation}
     if name == "conv":
         return options | {
             "boundary": layer.boundary
         }, lambda x, w, bias=0: layer.forward(x, w) + bias
-    columns = layer.y_shape[1:-1], layer.stride, layer.taps, layer.dilation, layer.padding
+    columns = layer.y_shape[1:-1], layer.stride, layer.taps, layer.dilation, pairs
     default = tuple(
         n * stride
         if padding == "SAME"

@@ -20,6 +20,8 @@ from pallas_kernels.team.hopper import source_scratch
 
 RUN = 8  # The tensor cores take rows in runs of this many.
 MOST_STAGES = 8
+# Tensor cores round each partial sum towards zero. Over this many terms, that loses about 7e-5.
+LONGEST_TF32_SUM = 10_240
 
 
 def consecutive_runs(rows: int) -> tuple[int, ...]:
@@ -229,7 +231,9 @@ class GradientTiling(Tiling):
         problem = self.problem
         operands = math.prod(problem.data_shape) + math.prod(problem.result_shape)
         room = operands * problem.dtype.itemsize // (4 * self.gradient_size)
-        wanted = self.device.cores // (len(self.jobs.all) * self.channel_tiles)
+        wanted = max(self.device.cores // (len(self.jobs.all) * self.channel_tiles), 1)
+        if problem.dtype == SUM_TYPE:  # In as many waves as keep each sum short.
+            wanted *= team.ceil_div(self.tiles, wanted * (LONGEST_TF32_SUM // math.prod(self.tile)))
         return team.ceil_div(self.tiles, team.ceil_div(self.tiles, max(min(wanted, room), 1)))
 
     @property

@@ -11,6 +11,7 @@ import pytest
 import jaxgpuops as jgo
 from pallas_kernels import team
 from pallas_kernels.dense import plan
+from pallas_kernels.dense.tiling import LONGEST_TF32_SUM
 from tests.dense_cases import REAL_LAYERS, ROLES, as_pass, dense_layer, square
 from tests.test_conv_values import all_passes
 
@@ -99,6 +100,23 @@ def test_vmap_keeps_the_tensor_cores_while_the_weights_are_shared(in_axes, taken
 def test_auto_keeps_the_passes_that_the_kernels_lead_on(layer, ours):
     roles = {"conv": "y", "conv_transpose": "x", "conv_weight_gradient": "w"}
     assert {roles[s.operation] for s in explain(layer) if s.kernel != "reference"} == set(ours)
+
+
+def test_auto_keeps_a_tf32_weight_gradient_for_which_lax_needs_rounded_copies():
+    for batch, kernel in (32, "implicit_gemm"), (1, "reference"):
+        steps = explain(square(batch, 14, 64, 64, 1), "float32")
+        assert [step.kernel for step in steps if step.operation == "conv_weight_gradient"] == [
+            kernel
+        ]
+
+
+@pytest.mark.parametrize("layer", [square(512, 56, 64, 256, 1), square(512, 28, 512, 512, 3)])
+def test_a_long_tf32_sum_is_split(layer):
+    shapes = layer.x_shape, (1, *layer.w_shape), layer.y_shape
+    arrays = {k: jax.ShapeDtypeStruct(s, np.float32) for k, s in zip("xwy", shapes, strict=True)}
+    problem = as_pass("w", layer, arrays, np.float32).dense_problem()
+    splits = plan.plan(problem, team.ASSUMED_DEVICE).tiling.splits
+    assert math.prod(layer.y_shape[:-1]) / splits <= LONGEST_TF32_SUM
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -12,12 +12,18 @@ import jaxgpuops as jgo
 from tests.conv_oracle import widen
 from tests.dense_cases import REAL_LAYERS, dense_layer, on_hopper, square
 from tests.helpers import assert_same, much_memory, random, run, whole_numbers
-from tests.test_conv_values import all_passes, expected_passes, operands_of
+from tests.test_conv_values import (
+    DILATED,
+    all_passes,
+    check_output_padding,
+    expected_passes,
+    operands_of,
+)
 
 pytestmark = [pytest.mark.gpu, on_hopper]
 
-# Only a 16-bit result is rounded. TF32 cuts both factors to 11 bits.
-TOLERANCES = {"bfloat16": 2**-8, "float16": 2**-11, "float32": 2**-9}
+# Only a 16-bit result is rounded. TF32 rounds both factors to 11 bits.
+TOLERANCES = {"bfloat16": 2**-8, "float16": 2**-11, "float32": 2**-11}
 
 
 def on_tensor_cores(f, *operands, **options):
@@ -83,6 +89,13 @@ def test_conv_transpose_with_a_bias(seed):
     del options["boundary"]
     result = on_tensor_cores(jgo.conv_transpose, y, w, bias, **options)
     assert_same(result, (layer.data_gradient(y, w) + widen(bias)).astype(dtype))
+
+
+@pytest.mark.parametrize("layer", DILATED, ids=["1d", "2d", "3d"])
+def test_output_padding_under_a_dilation(layer):
+    check_output_padding(
+        dataclasses.replace(layer, groups=1, inputs=24, outputs=40), on_tensor_cores
+    )
 
 
 def test_vmap_over_the_data():

@@ -17,6 +17,7 @@ from jax import lax
 
 from jaxgpuops._core import limits
 from jaxgpuops._core.choice import Setting
+from jaxgpuops.convolution import tf32
 from jaxgpuops.convolution.layer import Layer, Shape
 from jaxgpuops.filtering.boundary import extend
 from jaxgpuops.filtering.reference import unrolling
@@ -65,6 +66,8 @@ def compute(
     if by_lax:
         if role == "y":
             return sum_to(result.shape, _lax_convolution(layer, **arrays))
+        if tf32.may_have_tf32(setting) and tf32.may_be_cut(role, layer, dtype):
+            layer, arrays = tf32.with_nothing_to_cut(layer, arrays)
         y = arrays.pop("y")
 
         def forward(unknown: jax.Array) -> jax.Array:

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgpuops.convolution import tf32
 from jaxgpuops.convolution.kernels import Pass
 from jaxgpuops.convolution.reference import is_too_long_for_lax
 from pallas_kernels import team
@@ -32,6 +33,9 @@ def why_slower(job: Pass, device: team.Device) -> str | None:
     if layer.groups == 1:
         problem = job.dense_problem() if team.Target(device).has_tensor_cores else None
         if problem and dense.takes(problem):
+            is_cut = tf32.may_be_cut(job.role, layer, problem.dtype)
+            if is_cut and tf32.is_worth_copies(layer, job.arrays):  # They cost lax its lead.
+                return dense.why_too_padded(problem)
             return dense.why_slower(problem) or _why_slower_narrow(job)
         return "lax is faster on a dense layer that our tensor-core kernels don't take"
     if width > WIDEST_GROUP or _has_tensor_core_groups(job):

@@ -85,6 +85,12 @@ def why_slower(problem: Problem) -> str | None:
     positions = problem.batch * math.prod(axis.outputs for axis in axes)
     if len(axes) < 3 and positions < min(problem.layer_inputs, problem.layer_outputs):
         return "lax is faster on fewer positions than channels"
+    return why_too_padded(problem)
+
+
+def why_too_padded(problem: Problem) -> str | None:
+    axes = problem.layer_axes
+    positions = problem.batch * math.prod(axis.outputs for axis in axes)
     pixels = problem.batch * math.prod(axis.size for axis in axes)
     elements = pixels * problem.layer_inputs + positions * problem.layer_outputs
     if math.prod(problem.data_shape) + math.prod(problem.result_shape) > 2 * elements:

@@ -112,3 +112,9 @@ def test_a_traced_sigma_out_of_range_gives_nan(any_implementation):
     x, sigmas = np.arange(6, dtype=np.float32), np.float32([-1, -1e-20, np.inf, NAN, 0, 1])
     for result in run(smooth, x, sigmas, implementation=any_implementation):
         assert np.isnan(result[:4]).all() and np.isfinite(result[4:]).all()
+
+
+def test_no_step_is_nan_for_a_traced_sigma_in_range():
+    x = np.arange(4, dtype=np.float32)
+    with jax.debug_nans(True), jax.debug_infs(True):
+        assert jax.grad(lambda s: jgo.ndimage.gaussian_filter(x, s, radius=1)[0])(1.0) > 0

@@ -92,7 +92,8 @@ def checked(
             if jax.config.jax_enable_x64 or not wide.is_wide_integer(result.dtype):
                 return result
             given = signature.bind(*args, **kwargs).arguments
-            values = [given[name] for name in operands if given.get(name) is not None]
+            names = [name for name in operands if given.get(name) is not None]
+            values = [given[name] for name in names]
             asked = given.get(requested) if requested else None
             wanted = _numpy_type(*values) if asked is None else np.dtype(asked)
             limits = np.iinfo(result.dtype)
@@ -103,7 +104,7 @@ def checked(
                 return result
 
             problem = (
-                f"The result of {' and '.join(operands)} is {wanted} in NumPy and {result.dtype} "
+                f"The result of {' and '.join(names)} is {wanted} in NumPy and {result.dtype} "
                 "here, and {}; use floats, or " + X64_MEND + "."
             )
             if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(dict(given))):
@@ -147,4 +148,4 @@ def checked_products(
     def bound(of: Magnitudes) -> float:
         return of.largest(data, fill) * of.total(weights) + of.largest("bias")
 
-    return checked(data, weights, requested=requested, bound=bound)
+    return checked(data, weights, "bias", requested=requested, bound=bound)

@@ -49,8 +49,10 @@ def _traced_weights(job: Job, sigma: jax.Array, order: int, radius: int | None) 
         raise TypeError(f"sigma is a {jax.typeof(sigma)} for one axis; pass a real scalar.")
     with wide.enabled_for(dtype := float_type(job)):
         sigma = sigma.astype(dtype)
-        # What a static sigma is refused for. As a factor, the NaN reaches the derivatives too.
-        sigma *= jnp.where((sigma >= 0) & (sigma < math.inf), dtype.type(1), dtype.type(np.nan))
+        # NaN where a static sigma is refused. As a factor it reaches the derivatives too, and as a
+        # root it is no constant for `jax_debug_nans` to stop at.
+        in_range = (sigma >= 0) & jnp.isfinite(sigma)
+        sigma *= jnp.sqrt(jnp.where(in_range, dtype.type(1), dtype.type(-1)))
         skipped = sigma <= LEAST_SIGMA
         weights = _weights(jnp.where(skipped, 1, sigma), order, radius, jnp)
         return jnp.where(skipped, jnp.zeros_like(weights).at[radius].set(1), weights)

@@ -92,6 +92,10 @@ class Crew:
         """state = body(top row, state), down the first `rows` rows."""
         return self.member.loop(0, rows, self.layout.width, body, state)
 
+    def each_row(self, body: Callable[[Value, State], State], state: State) -> State:
+        """state = body(row, state), for the thread's columns' numbers. It needs few registers."""
+        return self.member.loop(self.rank, self.size, self.layout.crew_size, body, state)
+
     def barrier(self) -> None:
         if self.layout.shares == 1:
             self.member.warp_barrier()

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.eigen import tridiagonal
+from pallas_kernels.eigen import scaling, tridiagonal
 from pallas_kernels.eigen.crew import Crew
 from pallas_kernels.team import Buffer, Value, conjugate
 
@@ -62,22 +62,21 @@ def _update_and_multiply(
     return crew.column_sums(crew.member.loop(done, rows, width, functools.partial(step, 1), sums))
 
 
-def _reflection(crew: Crew, norm_squared: Value, last: Value) -> tuple[Value, Value, Value]:
-    """For a column that ends in `last`: the real entry that H leaves, v's last entry, and tau."""
+def _reflection(crew: Crew, norm_squared: Value, last: Value) -> tuple[Value, Value, Value, Value]:
+    """For a column that ends in `last`: the real entry left, v's last entry, tau, and 2 / |v|²."""
     info, reciprocal = np.finfo(norm_squared.dtype), crew.member.reciprocal
     inverse = crew.member.rsqrt(norm_squared)
     norm = norm_squared * inverse
     norm += 0.5 * inverse * (norm_squared - norm * norm)  # H is only as unitary as this is exact.
     beside = jnp.where(team.real_part(last) < 0, norm, -norm)
     pivot = last - beside
+    tau = weight = reciprocal(-beside * team.real_part(pivot))
     if team.is_complex(crew.layout.dtype):
         tau = pivot * reciprocal(team.abs_squared(pivot)) * reciprocal(-beside)
-    else:
-        tau = reciprocal(-beside * pivot)
-    # A smaller column is far below the scaled matrix's rounding error, and is dropped.
-    reflects = norm_squared > float(info.tiny) / float(info.eps) ** 2
-    beside, tau = team.select(reflects, (beside, tau), 0)
-    return beside, last - beside, tau
+    # A smaller column's norm has lost digits to underflow, so that column is dropped.
+    reflects = norm_squared > float(info.tiny) / float(info.eps)
+    beside, tau, weight = team.select(reflects, (beside, tau, weight), 0)
+    return beside, last - beside, tau, weight
 
 
 class _Pending(NamedTuple):
@@ -90,11 +89,15 @@ class _Pending(NamedTuple):
 
 
 def tridiagonalise(crew: Crew) -> None:
-    """Fills "tridiagonal", and "taus" if there is one. Past its size the matrix must be zero."""
+    """Fills "tridiagonal", without the headroom, and any "row_factors".
+
+    Past its size the matrix must be zero.
+    """
     member, layout, matrices, own = crew.member, crew.layout, crew.matrices, crew.own
     n, columns = layout.order, crew.columns
     products, result = member.scratch["products"], member.scratch["tridiagonal"]
     in_column, leads = columns < layout.height, crew.rank == 0
+    shrink = 1 / scaling.headroom(layout.dtype, n)
 
     def product_start(k: Value) -> Value:
         return layout.product_start(crew.slot) + (k & 1) * layout.height
@@ -114,13 +117,14 @@ def tridiagonalise(crew: Crew) -> None:
         )
         row = team.multiply_add(pending.pivot, pending.v_factors, row)
         place = tridiagonal.place(layout, crew.slot, k)
-        member.store(result, place, team.real_part(row), columns == k, offsets=[0] * len(own))
+        diagonal = team.real_part(row) * shrink
+        member.store(result, place, diagonal, columns == k, offsets=[0] * len(own))
 
         # Column k is v, but for its last entry: that needs the norm, so it is mended afterwards.
         row = team.select(columns < k, row, 0)
         member.store(matrices, column + crew.rank, conjugate(row), in_column, offsets=own)
         norm_squared = crew.join(team.abs_squared(row), side=0)
-        beside, pivot, tau = _reflection(
+        beside, pivot, tau, weight = _reflection(
             crew, norm_squared, member.load(matrices, column + above, crew.seated)
         )
         updates = [
@@ -137,14 +141,15 @@ def tridiagonalise(crew: Crew) -> None:
         member.store(
             products, product_start(k) + crew.rank, conjugate(conj_p), in_column, offsets=own
         )
-        vav = crew.join(team.real_product(conj_v, conj_av), side=1)
+        vp = crew.join(team.real_product(conj_v, conj_p), side=1)
         member.store(matrices, column + above, pivot, leads)
-        member.store(result, tridiagonal.place(layout, crew.slot, above) + 1, beside, leads)
-        if "taus" in member.scratch:
-            member.store(member.scratch["taus"], k * layout.slots + crew.slot, tau, leads)
-        return _Pending(
-            last_row, pivot, -conj_v, conj_v * team.real_product(tau, tau * vav) - conj_p
+        member.store(
+            result, tridiagonal.place(layout, crew.slot, above) + 1, beside * shrink, leads
         )
+        if "row_factors" in member.scratch:
+            member.store(member.scratch["row_factors"], k * layout.slots + crew.slot, tau, leads)
+        # In this order no product is of three entries, which could leave the range.
+        return _Pending(last_row, pivot, -conj_v, conj_v * weight * vp - conj_p)
 
     zeros = crew.filled(0, layout.dtype)
     member.store(products, product_start(n) + crew.rank, zeros, in_column, offsets=own)
@@ -171,7 +176,9 @@ def form_basis(crew: Crew) -> None:
             crew, rows, [((matrices, v), factors)], (matrices, next_v), read=k - 1, written=k
         )
         of_identity = member.load(matrices, next_v + crew.rank, crew.columns < n, offsets=crew.own)
-        tau = member.load(member.scratch["taus"], following * layout.slots + crew.slot, crew.seated)
+        tau = member.load(
+            member.scratch["row_factors"], following * layout.slots + crew.slot, crew.seated
+        )
         crew.barrier()
         return team.select(crew.columns <= k, (sums + conjugate(of_identity)) * -tau, 0)
 

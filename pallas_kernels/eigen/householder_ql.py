@@ -85,7 +85,7 @@ def _solve_tridiagonal(
         scale = member.load(scales, crew.index, crew.live)
         tridiagonal.restore(crew, pairs)
         if plan.solver == "bisection":
-            values, ranks, converged = bisection.eigenvalues(crew), crew.columns, True
+            (values, ranks), converged = bisection.eigenvalues(crew), True
         else:
             ql.diagonalise(crew)
             values, ranks, converged = writing.sort(crew)

@@ -97,6 +97,7 @@ class Layout:
         if self.shares > 1:
             buffers["shares"] = team.Scratch((2, self.side_of_shares), real)
         if vectors:
-            buffers["taus"] = team.Scratch((n, slots), self.dtype)
+            # Each reflection's tau, and then each row's scale in QL.
+            buffers["row_factors"] = team.Scratch((n, slots), self.dtype)
             buffers["rotations"] = team.Scratch((2, n, slots, 2), real)
         return buffers

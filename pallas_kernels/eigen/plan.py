@@ -94,7 +94,8 @@ class TeamPlan:
     @property
     def solver_policy(self) -> team.TeamPolicy:
         layout = self.solver_layout
-        scratch = {"tridiagonal": layout.scratch(vectors=False)["tridiagonal"]}
+        names = ("tridiagonal", "row_factors") if self.solver == "ql" else ("tridiagonal",)
+        scratch = {name: layout.scratch(vectors=True)[name] for name in names}
         return team.TeamPolicy(
             team.ceil_div(self.batch, layout.slots), layout.team_size, scratch=scratch
         )

@@ -9,7 +9,7 @@ from pallas_kernels.team import Buffer, Value
 
 
 def read_scaled(crew: Crew, a: Buffer, triangle: str | None) -> Value:
-    """Stores the matrix over a power of two that brings it near 1, and returns that power.
+    """Returns a power of two near the matrix's size, and stores it over that, times its headroom.
 
     It reads twice, so that both the matrix and its adjoint come in whole rows.
     """
@@ -37,13 +37,16 @@ def read_scaled(crew: Crew, a: Buffer, triangle: str | None) -> Value:
     power = member.loop(0, member.opaque(n), rows_at_once, copy, zeros)
     power = crew.join(power, side=1, combine=jnp.maximum)
     scale, reciprocal = scaling.scale_and_reciprocal(power)
+    half = 0.5 * scaling.headroom(layout.dtype, n)
 
     def add_adjoint(top: Value, _: None) -> None:
         rows, offsets = top + crew.tile_rows, crew.tile_offsets(layout.pitch, 1)
         place, wanted = crew.place(crew.rank, top), inside & (rows < n)
         stored = member.load(crew.matrices, place, wanted, offsets=offsets)
         total = stored * reciprocal + team.conjugate(given(top)) * reciprocal
-        mean = team.select(rows == columns, total * 0.5, total) if triangle else total * 0.5
+        mean = total * half
+        if triangle:
+            mean = team.select(rows == columns, mean, mean * 2)
         member.store(crew.matrices, place, mean, wanted, offsets=offsets)
 
     crew.each_tile(size, add_adjoint, None)

@@ -49,6 +49,14 @@ def scale_and_reciprocal(power: Value) -> tuple[Value, Value]:
     return jnp.where(power < np.inf, normal, np.nan), ratio(1, normal)
 
 
+def headroom(dtype: np.dtype, order: int) -> float:
+    """The power of two by which a matrix near 1 can grow while its norm still has a square.
+
+    Working at that size leaves the most room below, for the squares of small entries.
+    """
+    return 2.0 ** (np.finfo(dtype).maxexp // 2 - 5 - order.bit_length())
+
+
 def unit_factor(member: Member, pivot: Value, pivot_squared: Value, length_squared: Value) -> Value:
     """What gives a vector unit length, and makes its entry `pivot` real and positive."""
     if isinstance(pivot, Complex):

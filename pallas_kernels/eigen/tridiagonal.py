@@ -8,6 +8,8 @@ from pallas_kernels.eigen.crew import Crew
 from pallas_kernels.eigen.layout import Layout
 from pallas_kernels.team import Buffer, Value
 
+DIAGONAL, COUPLING = 0, 1  # The parts of a pair.
+
 
 def place(layout: Layout, slot: Value, row: Value) -> Value:
     return (row * layout.slots + slot) * 2
@@ -33,6 +35,24 @@ def store_pairs(
     start, offsets = place(layout, slot, row), _offsets(layout, range(len(pairs)))
     flat = member.stack([part for pair in pairs for part in pair])
     member.store(member.scratch[name], start, flat, offsets=offsets, width=2)
+
+
+def _own_places(crew: Crew) -> tuple[Value, list[int]]:
+    offsets = [place(crew.layout, 0, row) for row in crew.own]
+    return place(crew.layout, crew.slot, crew.rank), offsets
+
+
+def load_own(crew: Crew, part: int) -> Value:
+    """One part of the rows numbered as the thread's columns. Zero past the size."""
+    (index, offsets), inside = _own_places(crew), crew.columns < crew.size
+    matrix = crew.member.scratch["tridiagonal"]
+    return crew.member.load(matrix, index + part, inside, offsets=offsets)
+
+
+def store_own(crew: Crew, part: int, values: Value) -> None:
+    (index, offsets), inside = _own_places(crew), crew.columns < crew.size
+    matrix = crew.member.scratch["tridiagonal"]
+    crew.member.store(matrix, index + part, values, inside, offsets=offsets)
 
 
 def _rows_in_scratch(crew: Crew) -> tuple[Value, list[int]]:

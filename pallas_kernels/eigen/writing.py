@@ -13,9 +13,7 @@ def sort(crew: Crew) -> tuple[Value, Value, Value]:
     """The thread's values, their places in ascending order, and whether the matrix has no NaN."""
     member, layout, columns, size = crew.member, crew.layout, crew.columns, crew.size
     diagonal = member.scratch["tridiagonal"]
-    offsets = [tridiagonal.place(layout, 0, column) for column in crew.own]
-    place = tridiagonal.place(layout, crew.slot, crew.rank)
-    values = member.load(diagonal, place, columns < size, offsets=offsets)
+    values = tridiagonal.load_own(crew, tridiagonal.DIAGONAL)
 
     def count(i: Value, state: tuple[Value, Value]) -> tuple[Value, Value]:
         other = member.load(diagonal, tridiagonal.place(layout, crew.slot, i))

@@ -22,7 +22,7 @@ Padding = str | int | Sequence[int | Sequence[int]]
 _PADDINGS = "VALID", "SAME", "CAUSAL"
 
 
-@eager.cached(x=eager.factor, w=eager.factor, bias=eager.array)
+@eager.cached(x=eager.factor, w=eager.factor, bias=eager.factor)
 @narrowing.checked_products("x", "w", requested="preferred_element_type")
 def conv(
     x: Any,
@@ -83,7 +83,7 @@ def conv(
     return apply("y", layer, dtype, implementation, *operands.values())
 
 
-@eager.cached(y=eager.factor, w=eager.factor, bias=eager.array)
+@eager.cached(y=eager.factor, w=eager.factor, bias=eager.factor)
 @narrowing.checked_products("y", "w", requested="preferred_element_type")
 def conv_transpose(
     y: Any,

@@ -4,6 +4,8 @@ import numpy as np
 
 from tests.helpers import random
 
+CLOSE_VALUED = "Gram", "Wishart", "graded"
+
 
 def _tridiagonal(diagonal, beside):
     return np.diag(diagonal) + np.diag(beside, 1) + np.diag(beside, -1)
@@ -75,6 +77,15 @@ def positive_definite(rng, shape, dtype):
     x = random(rng, shape, np.promote_types(dtype, np.float64))
     x /= np.sqrt((abs(x) ** 2).sum((-2, -1), keepdims=True) / shape[-1])
     return (x @ x.conj().mT + 0.5 * np.eye(shape[-1])).astype(dtype)
+
+
+def close_valued(rng, n, kind, count):
+    """Positive definite, in float64, with gaps that are small beside the largest value."""
+    if kind == "graded":
+        q = np.linalg.qr(rng.standard_normal((count, n, n))).Q
+        return (q * np.geomspace(1, 1e4, n)) @ q.mT
+    x = (rng.random if kind == "Gram" else rng.standard_normal)((count, n, 2 * n))
+    return x @ x.mT
 
 
 def positive_and_repeated(rng, dtype):

@@ -54,8 +54,8 @@ def test_a_simple_vector_keeps_its_true_higher_derivatives(x64):
 
 
 @pytest.mark.parametrize("scale", [0, 1, 1e-30])
-def test_fully_repeated_values_give_finite_derivatives(scale):
-    loss = jax.jit(jax.grad(lambda a: sum((x**3).sum() for x in jgo.eigh(a))))
+def test_repeated_within_gives_finite_derivatives(scale):
+    loss = jax.jit(jax.grad(lambda a: sum((x**3).sum() for x in jgo.eigh(a, repeated_within=0))))
     assert np.isfinite(loss(scale * np.eye(3, dtype=np.float32))).all()
 
 

@@ -131,6 +131,10 @@ BAD_CALLS = [
         ]
         for subset in subsets
     ),
+    (lambda: jgo.eigh(SQUARE, repeated_within=-1), ValueError, "repeated_within=-1.*1e-5"),
+    (lambda: jgo.eigvalsh(SQUARE, repeated_within=np.nan), ValueError, "repeated_within=nan"),
+    (lambda: jgo.eigh(SQUARE, repeated_within=[0.1]), TypeError, r"repeated_within=\[0.1\]"),
+    (lambda: jax.jit(jgo.eigh)(SQUARE, repeated_within=0.1), TypeError, "repeated_within=.*static"),
     (lambda: jgo.eigh(SQUARE, b=np.eye(3)), ValueError, r"b has shape \(3, 3\)"),
     (lambda: jgo.eigh([SQUARE] * 2, b=[SQUARE] * 3), ValueError, "b has shape.*broadcast"),
     (lambda: jgo.eigh(SQUARE, b=SQUARE.astype(jnp.bfloat16)), TypeError, "b has dtype bfloat16"),

@@ -85,6 +85,27 @@ def test_floors_and_negative_values():
     np.testing.assert_allclose(jgo.powmh(a, [0, 3]), [np.eye(2), np.diag([-1, 64])], rtol=1e-6)
 
 
+def test_a_whole_power_keeps_a_small_negative_value():
+    values = np.float32([-2, *np.geomspace(1, 1e6, 99)])
+    corners = jgo.powmh(np.tile(np.diag(values), (4, 1, 1)), [1, 2, -1, 0.5])[:, 0, 0]
+    np.testing.assert_allclose(corners, [-2, 4, -0.5, 0], rtol=1e-6)
+    np.testing.assert_allclose(jgo.funmh(np.diag(values), lambda w: w)[0, 0], -2, rtol=1e-6)
+
+
+def test_a_whole_power_of_a_singular_matrix_has_a_slope_in_the_power():
+    slope = jax.grad(lambda p: jgo.powmh(np.float32(np.diag([-1e-8, 2])), p).sum())(2.0)
+    np.testing.assert_allclose(slope, 4 * np.log(2), rtol=1e-6)
+
+
+@pytest.mark.parametrize("samples", [1000, 30_000])
+def test_the_root_of_a_covariance_of_collinear_features(samples, any_implementation):
+    rng, count = np.random.default_rng(0), 600_000 // samples
+    x = np.float32(rng.standard_normal((count, samples, 1)) * rng.uniform(0.5, 3, (count, 1, 2)))
+    covariance = np.cumsum(x[..., None] * x[..., None, :], 1)[:, -1] / samples
+    root = run(jgo.sqrtmh, covariance, implementation=any_implementation)
+    np.testing.assert_allclose(root @ root, covariance, rtol=1e-4)
+
+
 def test_a_bad_matrix_stays_bad_and_alone():
     a = np.float32([np.eye(2), [[np.inf, 0], [0, 1]]])
     for result in jgo.sqrtmh(a, floor=0.5), jgo.project_psd(a), jgo.funmh(a, jnp.ones_like):

@@ -76,7 +76,8 @@ def test_kernels_while_debugging(name, kernel_implementation):
 
 SINGULAR = np.float32([[[0, 0], [0, 2]], [[3, 0], [0, 3]]])
 CORNERS = {
-    "repeated values": (lambda a: jgo.eigh(a).eigenvectors, SINGULAR),
+    "repeated values": (lambda a: jgo.eigh(a, repeated_within=0).eigenvectors, SINGULAR),
+    "a simple vector": (lambda a: jgo.eigh(a).eigenvectors[:, 2], np.diag(np.float32([0, 0, 1]))),
     "zero matrices": (jgo.project_psd, 0 * SINGULAR),
     "empty matrices": (lambda a: jgo.logmh(a, sizes=[0, 1]), MATRICES),
     "whole power": (lambda a: jgo.powmh(a, 2), SINGULAR - 1),

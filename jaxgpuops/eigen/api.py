@@ -1,5 +1,6 @@
 """`eigh` and `eigvalsh`."""
 
+import math
 import operator
 from typing import Any, Literal
 
@@ -25,6 +26,7 @@ def eigh(
     b: Any = None,
     sizes: Any = None,
     subset_by_index: tuple[int, int] | None = None,
+    repeated_within: float | None = None,
     implementation: Implementation = "auto",
 ) -> EighResult:
     """Eigenvalues and eigenvectors of a batch of symmetric or Hermitian matrices.
@@ -40,6 +42,9 @@ def eigh(
         sizes: Integers of the batch's shape. Only the leading `sizes[i]` square of matrix `i` is
             read. Its eigenpairs come first, and everything after them is zero.
         subset_by_index: `(start, stop)`, to return only that half-open range of the pairs.
+        repeated_within: A promise that the caller's function depends only on the subspace of values
+            within this times `max|w|` of each other. Their vectors then don't mix in derivatives.
+            Without it, a derivative at repeated values is NaN unless it is known to be true.
         implementation: "auto", "pallas", "interpret" or "reference".
 
     Returns:
@@ -47,7 +52,8 @@ def eigh(
         each with its largest entry real and positive.
     """
     triangle = _triangle(UPLO, symmetrize_input)
-    return EighResult(*_decompose(a, b, sizes, subset_by_index, triangle, True, implementation))
+    options = triangle, True, repeated_within, implementation
+    return EighResult(*_decompose(a, b, sizes, subset_by_index, *options))
 
 
 @eager.cached(a=eager.array, b=eager.array, sizes=eager.counts)
@@ -59,11 +65,13 @@ def eigvalsh(
     b: Any = None,
     sizes: Any = None,
     subset_by_index: tuple[int, int] | None = None,
+    repeated_within: float | None = None,
     implementation: Implementation = "auto",
 ) -> jax.Array:
     """The ascending eigenvalues alone, at about half the cost. The arguments are `eigh`'s."""
     triangle = _triangle(UPLO, symmetrize_input)
-    return _decompose(a, b, sizes, subset_by_index, triangle, False, implementation)[0]
+    options = triangle, False, repeated_within, implementation
+    return _decompose(a, b, sizes, subset_by_index, *options)[0]
 
 
 def _triangle(uplo: str | None, symmetrize: bool) -> str | None:
@@ -90,6 +98,25 @@ def _as_subset(value: Any, n: int) -> slice:
     return slice(start, stop)
 
 
+def _as_relative_gap(value: Any) -> float | None:
+    if value is None:
+        return None
+    if (
+        isinstance(value, jax.core.Tracer)
+        or np.ndim(value)
+        or np.asarray(value).dtype.kind not in "iuf"
+    ):
+        raise TypeError(
+            f"repeated_within={value!r} must be one real number or None, and static under jit."
+        )
+    if not 0 <= value < math.inf:
+        raise ValueError(
+            f"repeated_within={value!r} is not a gap; pass a fraction of the largest value, "
+            "such as 1e-5."
+        )
+    return float(value)
+
+
 def _as_pair(a: jax.Array, b: Any) -> tuple[jax.Array, jax.Array]:
     """With one type and as many axes, but not broadcast: a shared `b` is factored once."""
     b = as_matrices("b", b)
@@ -111,21 +138,23 @@ def _decompose(
     subset: Any,
     triangle: str | None,
     vectors: bool,
+    repeated_within: Any,
     implementation: Implementation,
 ) -> list[jax.Array]:
     check_implementation(implementation)
     a = as_matrices("a", a)
     wanted = None if subset is None else _as_subset(subset, a.shape[-1])
+    options: dict[str, Any] = {
+        "vectors": vectors,
+        "repeated_within": _as_relative_gap(repeated_within),
+        "implementation": implementation,
+    }
     if b is None:
         sizes = as_sizes(sizes, a.shape)
+        operands = [a] if sizes is None else [a, sizes]
+        results = eigendecomposition(*operands, triangle=triangle, **options)
     else:
         a, b = _as_pair(a, b)
         sizes = as_sizes(sizes, jnp.broadcast_shapes(a.shape, b.shape))
-        (a, inverse_factor), triangle = generalised.to_ordinary(a, b, sizes, triangle), None
-    operands = [a] if sizes is None else [a, sizes]
-    results = eigendecomposition(
-        *operands, triangle=triangle, vectors=vectors, implementation=implementation
-    )
-    if b is not None and vectors and a.shape[-1]:
-        results = [results[0], generalised.original_vectors(results[1], inverse_factor, sizes)]
+        results = generalised.solve(a, b, sizes, triangle, **options)
     return [x[..., wanted] for x in results] if wanted else results

@@ -12,10 +12,14 @@ from jax import lax
 from jaxgpuops._core import eager
 from jaxgpuops._core.arguments import as_array
 from jaxgpuops._core.choice import Implementation, check_implementation
+from jaxgpuops._core.sharding import shard_batch_like
 from jaxgpuops.eigen import frechet, scalar
 from jaxgpuops.eigen.arguments import as_matrices, as_sizes, over_batch
-from jaxgpuops.eigen.matrices import leading_square, leading_values, rounding_error
-from jaxgpuops.eigen.primitive import eigendecomposition
+from jaxgpuops.eigen.matrices import leading_square, leading_values, spectral_radius
+from jaxgpuops.eigen.primitive import solve_at
+
+# In ε. A covariance that is summed over m samples in turn errs by up to 0.2 √m of them.
+SUMMING_ERROR = 64
 
 
 @eager.cached(a=eager.array, floor=eager.array, sizes=eager.counts)
@@ -150,18 +154,29 @@ def _built_in(
     implementation: Implementation,
     round_up: bool = False,
 ) -> jax.Array:
-    spectrum = _decompose(a, sizes, implementation, round_up)
-    return _apply(f, spectrum, parameters, sizes, implementation)
+    a, w, v = _decompose(a, sizes, implementation)
+    if round_up and w.size:
+        allowance = _rounding_allowance(w, sizes)
+        counts_as_zero = (w < 0) & (w >= -allowance[..., None])
+        if f is scalar.power:  # A whole power takes a negative value as it is.
+            p = shard_batch_like(parameters[0], jax.typeof(w), w.ndim - 1)
+            counts_as_zero &= (p != jnp.round(p))[..., None]
+            parameters = [p, allowance]
+        w = jnp.where(counts_as_zero, 0, w)
+    return _apply(f, (a, w, v), parameters, sizes, implementation)
+
+
+def _rounding_allowance(w: jax.Array, sizes: jax.Array | None) -> jax.Array:
+    """How far below zero rounding may put a value of a positive semidefinite matrix."""
+    n = w.shape[-1] if sizes is None else sizes.astype(w.dtype)
+    return (n + SUMMING_ERROR) * float(jnp.finfo(w.dtype).eps) * spectral_radius(w)
 
 
 def _decompose(
-    a: jax.Array, sizes: jax.Array | None, implementation: Implementation, round_up: bool = False
+    a: jax.Array, sizes: jax.Array | None, implementation: Implementation
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """(a, w, v). Derivatives go through `a` alone, and the padding repeats the first value."""
-    operands = [lax.stop_gradient(a)] + ([] if sizes is None else [sizes])
-    w, v = eigendecomposition(*operands, triangle=None, vectors=True, implementation=implementation)
-    if round_up and w.size:
-        w = jnp.where((w < 0) & (w >= -rounding_error(w, sizes)), 0, w)
+    w, v = solve_at(a, sizes, implementation=implementation)
     if sizes is not None:
         w = leading_values(w, sizes, jnp.where(sizes[..., None] > 0, w[..., :1], 1))
     return leading_square(a, sizes), w, v

@@ -48,7 +48,7 @@ def leading_square(a: jax.Array, sizes: jax.Array | None, fill: jax.Array | int 
     return jnp.where(jnp.maximum(*row_and_column(a)) < sizes[..., None, None], a, fill)
 
 
-def leading_values(w: jax.Array, sizes: jax.Array | None, fill: jax.Array | int = 0) -> jax.Array:
+def leading_values(w: jax.Array, sizes: jax.Array | None, fill: jax.Array | float = 0) -> jax.Array:
     if sizes is None:
         return w
     places = lax.broadcasted_iota(np.int32, (1,) * (w.ndim - 1) + w.shape[-1:], w.ndim - 1)
@@ -78,9 +78,3 @@ def spectral_radius(w: jax.Array) -> jax.Array:
         return lax.optimization_barrier(jnp.abs(w).max(-1))
     # XLA may give each short row of a reduction a whole block, at 20 times the cost of `eigh`.
     return functools.reduce(jnp.maximum, (jnp.abs(w[..., i]) for i in range(w.shape[-1])))
-
-
-def rounding_error(w: jax.Array, sizes: jax.Array | None) -> jax.Array:
-    """n ε max|w|, in an array that broadcasts against the values `w`."""
-    n = w.shape[-1] if sizes is None else sizes[..., None].astype(w.dtype)
-    return n * float(jnp.finfo(w.dtype).eps) * spectral_radius(w)[..., None]

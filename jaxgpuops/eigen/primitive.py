@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 
 from jaxgpuops._core.choice import Implementation
 from jaxgpuops._core.operation import Operation
@@ -32,7 +33,7 @@ def _kernel(
     target: team.Target,
     *operands: jax.Array,
     triangle: str | None,
-    vectors: bool,
+    **_: Any,
 ) -> list[jax.Array]:
     inputs = dict(zip(("a", "sizes"), operands, strict=False))
     if isinstance(chosen, plan.LanePlan):
@@ -46,17 +47,35 @@ def _jvp(
     *,
     triangle: str | None,
     vectors: bool,
+    repeated_within: float | None,
     implementation: Implementation,
 ) -> tuple[list[jax.Array], list[jax.Array | None]]:
     a, *sizes = primals
-    w, v = eigendecomposition(
-        *primals, triangle=triangle, vectors=True, implementation=implementation
-    )
-    results = [w, v] if vectors else [w]
+    w, v = solve_at(a, *sizes, triangle=triangle, implementation=implementation)
     if 0 in a.shape:
-        return results, [None] * len(results)
+        return [w, v][: 1 + vectors], [None] * (1 + vectors)
     a, da = (shard_like(x, jax.typeof(v)) for x in (a, tangents[0]))
-    return results, derivative.tangents(a, da, w, v, *sizes, triangle=triangle, vectors=vectors)
+    return derivative.jvp(
+        a, da, (w, v), *sizes, triangle=triangle, vectors=vectors, repeated_within=repeated_within
+    )
+
+
+def solve_at(
+    a: jax.Array,
+    sizes: jax.Array | None = None,
+    *,
+    triangle: str | None = None,
+    implementation: Implementation,
+) -> tuple[jax.Array, jax.Array]:
+    """The values and vectors, with no derivatives."""
+    w, v = eigendecomposition(
+        *([lax.stop_gradient(a)] + ([] if sizes is None else [sizes])),
+        triangle=triangle,
+        vectors=True,
+        repeated_within=None,
+        implementation=implementation,
+    )
+    return w, v
 
 
 eigendecomposition = Operation(
@@ -69,6 +88,7 @@ eigendecomposition = Operation(
     ),
     kernel=_kernel,
     jvp=_jvp,
+    rule_params=("repeated_within",),
     lax_gathers=lambda a, *_, **__: reference.solves_in_parts(a),
     unsupported=lambda a, *_, **__: plan.unsupported(a.shape[-1]),
     slower=lambda device, *operands, **params: plan.why_slower(

@@ -24,7 +24,7 @@ MOST_ENTRIES = 2**28
 
 
 def eigh(
-    a: jax.Array, sizes: jax.Array | None = None, *, triangle: str | None, vectors: bool
+    a: jax.Array, sizes: jax.Array | None = None, *, triangle: str | None, vectors: bool, **_: Any
 ) -> list[jax.Array]:
     if 0 in a.shape:
         return [jnp.zeros(a.shape[:-1], a.real.dtype), a][: 1 + vectors]

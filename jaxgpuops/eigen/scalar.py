@@ -15,18 +15,21 @@ def positive_part(x: jax.Array) -> jax.Array:
 
 
 @jax.custom_jvp
-def power(x: jax.Array, p: jax.Array) -> jax.Array:
-    """JAX's own gives 0 * inf in the high derivatives of a whole power at zero."""
+def power(x: jax.Array, p: jax.Array, allowance: jax.Array | float = 0.0) -> jax.Array:
+    """JAX's own gives 0 * inf in the high derivatives of a whole power at zero.
+
+    In the slope along `p`, an x down to -allowance counts as zero, as it does for a fractional `p`.
+    """
     return x**p
 
 
 def _power_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any]) -> tuple[jax.Array, Any]:
-    (x, p), (dx, dp) = primals, tangents
-    result, terms = power(x, p), []
+    (x, p, allowance), (dx, dp, _) = primals, tangents
+    result, terms = power(x, p, allowance), []
     if not isinstance(dx, SymbolicZero):
-        terms.append(dx * p * power(x, jnp.where((x == 0) & (p == 0), 0, p - 1)))
+        terms.append(dx * p * power(x, jnp.where((x == 0) & (p == 0), 0, p - 1), allowance))
     if not isinstance(dp, SymbolicZero):
-        terms.append(dp * result * jnp.log(jnp.where(x == 0, 1, x)))
+        terms.append(dp * result * jnp.log(jnp.where((x <= 0) & (x >= -allowance), 1, x)))
     return result, sum(terms)
 
 

@@ -1,14 +1,22 @@
 """`eigh` and `eigvalsh`."""
 
 import functools
+import math
 
+import jax.numpy as jnp
 import numpy as np
 
 import jaxgpuops as jgo
 from tests.fuzz import compare, hermitian
 from tests.fuzz.hermitian import adjoint
 from tests.fuzz.problem import Problem, epsilon, widen
-from tests.matrices import hard_matrices, lapack_measures, positive_definite
+from tests.matrices import (
+    CLOSE_VALUED,
+    close_valued,
+    hard_matrices,
+    lapack_measures,
+    positive_definite,
+)
 
 LAPACK_BOUND = 20  # In units of n * eps, as documented.
 CONDITION_OF_B = 10
@@ -77,8 +85,43 @@ def _verify_pairs(a, b, w, v, largest, dtype):
         compare.require(max(measures) < LAPACK_BOUND, f"LAPACK's measures are {measures}")
 
 
+def _rebuilt(context, dtype):
+    """V diag(w) Vᴴ of matrices with close values. It is B⁻¹ A B⁻¹, so its derivative is tame."""
+    rng, kind = context.rng, context.pick(*CLOSE_VALUED)
+    *batch, n, _ = shape = hermitian.draw_shape(context, 64)
+
+    def make_a():
+        a = close_valued(rng, n, kind, math.prod(batch)).reshape(shape)
+        return a / np.linalg.matrix_norm(a, keepdims=True)
+
+    makers = {"a": make_a, "b": lambda: positive_definite(rng, shape, dtype)}
+    names = "ab" if context.chance(0.3) else "a"
+
+    def call(a, b=None, **how):
+        w, v = jgo.eigh(a, b=b, **how)
+        return jnp.matmul(v * w[..., None, :].astype(dtype), adjoint(v), precision="highest")
+
+    def answer(a, b=None):
+        inverse = np.eye(n) if b is None else np.linalg.inv(hermitian.as_read(b))
+        return inverse @ hermitian.as_read(a) @ inverse
+
+    return Problem(
+        "eigh",
+        {"matrices": kind},
+        [hermitian.matrices(context, name, makers[name], dtype, n) for name in names],
+        call,
+        answer,
+        [dtype],
+        # Rounding grows by a value over its nearest gap, which chance can make small.
+        tolerance=4000 * epsilon(dtype) + hermitian.DIFFERENCE_ERRORS[1],
+        step=hermitian.STEP,
+    )
+
+
 def draw(context):
     name, dtype = context.pick("eigh", "eigh", "eigvalsh"), context.dtype(*hermitian.DTYPES)
+    if context.order == 1 and context.chance(0.3):
+        return _rebuilt(context, dtype)
     shape = hermitian.draw_shape(context, {0: 300, 1: 64, 2: 16}[context.order])
     n, has_b, has_sizes = shape[-1], context.chance(0.18), context.chance(0.25)
     options = {"UPLO": context.pick(None, "L", "U"), "symmetrize_input": context.chance(0.65)}
@@ -88,6 +131,8 @@ def draw(context):
         start, stop = sorted(context.rng.choice(n + 1, 2, replace=False).tolist())
         options["subset_by_index"] = start, stop
 
+    if context.chance(0.15):  # It is under every gap of the matrices that get derivatives.
+        options["repeated_within"] = context.pick(0, 1e-5)
     if context.order:
         make_a, make_b, kind = _separated_matrices(context, shape, dtype, has_b, has_sizes)
     else:

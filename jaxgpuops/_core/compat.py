@@ -1,5 +1,6 @@
 """Every private JAX import, and every difference between JAX versions, outside the kernels."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,6 +21,7 @@ from jax._src.sharding_impls import GSPMDSharding, ShardingContext
 from jax._src.util import register_cache
 from jax.extend import backend
 from jax.extend.mlir import ir
+from jax.interpreters import partial_eval
 
 __all__ = [
     "ConcreteArray",
@@ -32,6 +34,7 @@ __all__ = [
     "lower_with_sharding_in_types",
     "on_device_grid",
     "register_cache",
+    "register_dce_rule",
     "runs_eagerly",
     "trace_context",
     "uses_shardy",
@@ -77,6 +80,11 @@ def is_kept_by_caller(value: Any) -> bool:
     place = ir.BlockArgument(value).arg_number
     attributes = function["arg_attrs"][place] if "arg_attrs" in function else ()
     return "tf.aliasing_output" not in attributes and "jax.buffer_donor" not in attributes
+
+
+def register_dce_rule(primitive: Any, rule: Callable[[list[bool], Any], Any]) -> None:
+    """Of the used results and the equation. JAX 0.12 passes more between those two."""
+    partial_eval.dce_rules[primitive] = lambda used, *rest: rule(used, rest[-1])
 
 
 def uses_shardy() -> bool:

@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, partial_eval, xla
+from jax.interpreters import ad, batching, mlir, xla
 
-from jaxgpuops._core import sharding
+from jaxgpuops._core import compat, sharding
 
 
 def define(
@@ -50,6 +50,6 @@ def define(
     ad.primitive_jvps[primitive] = jvp
     ad.primitive_transposes[primitive] = transpose
     if drop_dead_code:
-        partial_eval.dce_rules[primitive] = drop_dead_code
+        compat.register_dce_rule(primitive, drop_dead_code)
     mlir.register_lowering(primitive, lower)
     return bind

@@ -9,13 +9,12 @@ from jaxgpuops._core.compat import ConcreteArray
 LAUNCH_BYTES = 256  # Mosaic refuses any other operand. Every buffer that JAX allocates has this.
 
 
-def is_misaligned(x: Any) -> bool:
-    if type(x) is not ConcreteArray or len(devices := x.sharding.device_set) > 1 or x.is_deleted():
-        return False
-    on_gpu = all(device.platform == "gpu" for device in devices) and x.is_fully_addressable
-    return on_gpu and x.unsafe_buffer_pointer() % LAUNCH_BYTES != 0
-
-
 def aligned(x: Any) -> Any:
+    """Every eager call asks, since a launch reports the fault only when its result is read."""
+    try:
+        if type(x) is not ConcreteArray or not x.unsafe_buffer_pointer() % LAUNCH_BYTES:
+            return x
+    except (RuntimeError, ValueError):  # It is sharded or deleted. Asking first would cost more.
+        return x
     # Not `jnp.copy`: that is a program, and XLA's own programs need 16 bytes.
-    return jax.device_put(x, may_alias=False) if is_misaligned(x) else x
+    return jax.device_put(x, may_alias=False) if next(iter(x.devices())).platform == "gpu" else x

@@ -41,7 +41,7 @@ def array(value: Any, operands: list[Any]) -> Hashable:
     """For None, or what the function hands straight to `as_array`."""
     kind = type(value)
     if kind is ConcreteArray:
-        operands.append(value)
+        operands.append(alignment.aligned(value))
         return value.aval
     if value is None:
         return None
@@ -60,7 +60,7 @@ def _keeps_values(x: Any) -> bool:
 def factor(value: Any, operands: list[Any]) -> Hashable:
     """`array`, for a function whose integer sums `narrowing` must check against the values."""
     if type(value) is ConcreteArray:  # As in `array`, which is one call too many for this path.
-        operands.append(value)
+        operands.append(alignment.aligned(value))
         return value.aval
     if all(x.dtype.kind in "biu" for x in operands) and narrowing.is_narrowed(value):
         raise Unknowable
@@ -153,9 +153,6 @@ def cached(**readers: Reader) -> Callable[[Function], Function]:
                 try:
                     return program(*constants, *operands)
                 except (RuntimeError, ValueError):
-                    # Found out by failing, since a look at each address would slow every call.
-                    if any(map(alignment.is_misaligned, jax.tree.leaves(operands))):
-                        return program(*constants, *jax.tree.map(alignment.aligned, operands))
                     if not _forget_if_deleted([*constants, *operands]):
                         raise
             return function(*args, **kwargs)

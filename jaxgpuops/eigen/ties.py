@@ -42,7 +42,7 @@ def tied_pairs(w: jax.Array, errors: jax.Array, sizes: jax.Array | None) -> jax.
     beyond = float(jnp.finfo(w.dtype).max)
     low, high = leading_values(w - errors, sizes, beyond)[..., None], (w + errors)[..., None]
     # Scans would do less work, but these fuse with their neighbours.
-    is_before = jnp.less(*row_and_column(low * low.mT))
+    is_before = jnp.less(*row_and_column(jnp.broadcast_to(low, (*w.shape, w.shape[-1]))))
     reach_up = jnp.where(is_before, high, -beyond).max(-2)
     reach_down = jnp.where(is_before, beyond, low).min(-2)
     starts = (reach_up < reach_down)[..., None] & ~is_before.mT

@@ -179,7 +179,47 @@ def test_only_the_vectors_that_a_tangent_couples_get_nan():
 
 def test_a_function_that_vanishes_on_zeros_has_no_false_gradient():
     a = np.float32([np.zeros((3, 3)), np.diag([0, 0, 1])])
-    assert np.isnan(gradient(rebuilt, a, np.ones_like(a))).any((1, 2)).all()
+    for weights in np.ones_like(a), np.float32([between(0, 1)] * 2):
+        assert np.isnan(gradient(rebuilt, a, weights)).any((1, 2)).all()
+
+
+def test_nor_has_a_logarithm_where_it_vanishes():
+    a = np.float32([np.eye(3), np.eye(3), np.diag([1, 1, 5])])
+    weights = np.float32([np.ones((3, 3)), between(0, 1), between(0, 1)])
+    assert np.isnan(gradient(functools.partial(rebuilt, f=jnp.log), a, weights)).any((1, 2)).all()
+
+
+def test_a_simple_pair_beside_zeros_has_every_row_of_its_derivatives():
+    a = np.diag(np.float32([0, 0, 2]))
+
+    def top(a):
+        w, v = jgo.eigh(a)
+        return w[2], v[:, 2]
+
+    of_value, of_vector = jax.jit(jax.jacrev(top))(a)
+    np.testing.assert_allclose(of_value, np.diag([0, 0, 1]), atol=1e-6)
+    np.testing.assert_allclose(of_vector[0], between(0, 2) / 4, atol=1e-6)
+    assert np.isfinite(jax.jit(jax.hessian(lambda a: top(a)[0] * top(a)[1].sum()))(a)).all()
+
+
+def test_a_small_penalty_on_one_repeated_vector_is_not_lost():
+    def loss(a):
+        weights = np.float32([[1, 2, 3], [2, 1, 4], [3, 4, 1]])
+        v = jgo.eigh(a).eigenvectors[:, :2]
+        return (product(v, v.T) * weights).sum() + 0.03 * v[1, 0]
+
+    assert np.isnan(jax.grad(loss)(TIED)).any()
+
+
+@pytest.mark.parametrize("n", [3, 32])
+def test_a_projector_whose_products_are_in_tf32(n):
+    rng = np.random.default_rng(0)
+    q = np.linalg.qr(rng.standard_normal((300, n, n))).Q
+    a, weights = np.float32((q * (np.arange(n) == n - 1)) @ q.mT), hermitian_noise(rng, q.shape)
+    v, pullback = jax.vjp(lambda a: jgo.eigh(a).eigenvectors[..., :-1], a)
+    (result,) = pullback(2 * product(*(jax.lax.reduce_precision(x, 8, 10) for x in (weights, v))))
+    expected = exact_slope(lambda w: 1.0 * (w < 0.5), np.zeros_like, a, weights)
+    assert errors(result, expected).max() < 0.05
 
 
 @pytest.mark.parametrize(

@@ -109,6 +109,7 @@ LOUD, LARGE = np.full(50, 30000), np.array([[2**31, 1], [1, 1]])
 TOO_WIDE = {
     "sums": lambda **how: signal.correlate(LOUD, LOUD, "valid", **how),
     "int32 by int64": lambda **how: jgo.convolve(jnp.asarray(LOUD), LOUD, **how),
+    "traced int32 by int64": lambda **how: jax.jit(lambda x: jgo.convolve(x, LOUD, **how))(LOUD),
     "lists": lambda **how: signal.convolve2d([[2**16]], [[2**16]], **how),
     "a fill": lambda **how: signal.correlate2d([[1]], [[2, 2]], fillvalue=2**30, **how),
     "mixed signs": lambda **how: signal.convolve(jnp.uint32([2**30]), jnp.int32([2]), **how),
@@ -158,6 +159,8 @@ def test_what_fits_is_scipys_value():
     steps, image = np.array([2**30, 2**30]), np.uint8([[0, 200, 255]])
     assert signal.convolve(steps, [1, -1]).tolist() == [2**30, 0, -(2**30)]
     assert jax.jit(lambda x: signal.convolve(x, [1, -1]))(steps).tolist() == [2**30, 0, -(2**30)]
+    q15 = jax.jit(lambda x: signal.convolve(x, [2**14, 2**14], "valid"))(np.int16([-(2**15)] * 2))
+    assert q15.tolist() == [-(2**30)]
     assert signal.convolve(np.uint32([7]), np.int32([-2])).tolist() == [-14]
     assert ndimage.correlate([1.0], np.array([2**40])).tolist() == [2**40]
     result = jax.jit(lambda x: ndimage.sobel(x, output=int))(image)

@@ -16,5 +16,6 @@ def aligned(x: Any) -> Any:
             return x
     except (RuntimeError, ValueError):  # It is sharded or deleted. Asking first would cost more.
         return x
+    device: Any = next(iter(x.devices()))
     # Not `jnp.copy`: that is a program, and XLA's own programs need 16 bytes.
-    return jax.device_put(x, may_alias=False) if next(iter(x.devices())).platform == "gpu" else x
+    return jax.device_put(x, may_alias=False) if device.platform == "gpu" else x

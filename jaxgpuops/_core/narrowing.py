@@ -47,7 +47,9 @@ def _largest(x: Any, reads_devices: bool) -> float:
         with jax.core.eval_context():
             return max(-float(x.min()), float(x.max())) if x.size else 0
     dtype = jnp.asarray(x).dtype
-    return 2.0 ** (8 * dtype.itemsize) if dtype.kind in "biu" else math.inf
+    if dtype.kind in "iu":
+        return float(max(-jnp.iinfo(dtype).min, jnp.iinfo(dtype).max))
+    return 1 if dtype.kind == "b" else math.inf
 
 
 class Magnitudes:
@@ -132,11 +134,11 @@ def _renewed(leaf: Any) -> Any:
 def _is_traced_as(dtype: np.dtype, values: list[Any]) -> bool:
     """Whether the traced operands ask for this type themselves, as int32 under a list of taps does.
 
-    A uint32 beside them could lose its top bit before any sum wraps.
+    An array of another type beside them may ask for more: int64 does, and so does uint32.
     """
     leaves = jax.tree.leaves(values)
     traced = [x for x in leaves if isinstance(x, jax.core.Tracer)]
-    typed = [x.dtype for x in leaves if hasattr(x, "dtype") and x.dtype.itemsize < 8]
+    typed = [x.dtype for x in leaves if hasattr(x, "dtype")]
     return any(x.dtype == dtype for x in traced) and np.result_type(*typed) == dtype
 
 

@@ -33,8 +33,26 @@ def _column_lengths(g: jax.Array) -> jax.Array:
     return largest * jnp.sqrt(jnp.square(sizes / largest[..., None, :]).sum(-2))
 
 
+def _may_hide_vectors(w_bar: jax.Array, lengths: jax.Array, w: jax.Array, is_tangent: bool) -> Any:
+    """Whether a pair of equal values may matter, though its vectors have no cotangent.
+
+    V f(w) Vᴴ gives them none where f is zero. That shows in the values' cotangents, or in there
+    being no other use of the vectors.
+    """
+    row, column = w_bar[..., :, None], w_bar[..., None, :]
+    no_vector, no_value = ((x == 0).all(-1)[..., None, None] for x in (lengths, w_bar))
+    hides = (row != column) | ((row != 0) & (no_vector | (w[..., None] == 0)))
+    return hides if is_tangent else hides | (no_vector & no_value)
+
+
 def _judge(
-    w_bar: jax.Array, g: jax.Array, w: jax.Array, tied: jax.Array, *_: jax.Array, uses_values: bool
+    w_bar: jax.Array,
+    g: jax.Array,
+    w: jax.Array,
+    tied: jax.Array,
+    *_: jax.Array,
+    uses_values: bool,
+    is_tangent: bool = False,
 ) -> list[jax.Array]:
     eps = float(jnp.finfo(w.dtype).eps)
     gaps, skew = w[..., None, :] - w[..., :, None], (g - adjoint(g)) / 2
@@ -53,12 +71,11 @@ def _judge(
         & (jnp.abs(quotients) <= LARGEST_QUOTIENT * rest)
     )
     if uses_values:
-        # V f(w) Vᴴ has no cotangent in the vectors where f is zero, and yet depends on them.
-        row, column = w_bar[..., :, None], w_bar[..., None, :]
-        hides_use = (gaps == 0) & ((row != column) | ((w[..., None] == 0) & (row != 0)))
+        hides_use = (gaps == 0) & _may_hide_vectors(w_bar, lengths, w, is_tangent)
         adds_nothing = (pair_length == 0) & ~hides_use
     else:
-        adds_nothing = jnp.abs(skew) <= eps ** (1 / 3) * typical_entry
+        # In float32 this leaves room for a caller's products in TF32.
+        adds_nothing = jnp.abs(skew) <= 2 * eps**0.5 * typical_entry
         # Values that are merely close would magnify the rounding of a K that is truly zero.
         noise = jnp.minimum(PRODUCT_ERROR * eps * pair_length, eps ** (1 / 3) * jnp.abs(g))
         g = jnp.where(~tied & (jnp.abs(skew) <= jnp.minimum(noise, noise.mT)), 0, g)
@@ -81,7 +98,7 @@ def _judged_jvp(
     primals: Sequence[jax.Array], tangents: Sequence[Any], **how: Any
 ) -> tuple[Any, Any]:
     results = _judged(*primals, **how)
-    dw_bar, dg, dn_bar = _tangents_of(_judged, primals, tangents, **how)
+    dw_bar, dg, dn_bar = _tangents_of(_judged, primals, tangents, **how | {"is_tangent": True})
     if not how["uses_values"] and type(dv := tangents[-2]) is not ad.Zero:
         # What was dropped from G adds nothing only so long as it turns with the vectors.
         dropped = lax.stop_gradient(results[1] - primals[1])

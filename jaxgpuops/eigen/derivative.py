@@ -137,18 +137,17 @@ def motion(
     a: jax.Array,
     da: jax.Array,
     solution: Pair,
-    errors: jax.Array,
+    tied: jax.Array,
     sizes: jax.Array | None,
     repeated_within: float | None,
 ) -> Motion:
     """`a` and `da` are Hermitian, and zero past the sizes. The rest must have no derivatives."""
-    w0, v0 = solution
-    blocks = tied = ties.tied_pairs(w0, errors, sizes)
+    (w0, v0), blocks = solution, tied
     if repeated_within is not None:
         reach = repeated_within * spectral_radius(w0)[..., None, None]
         blocks |= jnp.abs(w0[..., None, :] - w0[..., :, None]) <= reach
     # The padding is zero, so it mixes with nothing, and may equal a real value.
-    blocks, tied = leading_square(blocks, sizes, True), leading_square(tied, sizes, False)
+    blocks = leading_square(blocks, sizes, True)
     w, v = _followed(a, w0, v0, blocks)
     moved = product(da, v)
     dw, (x, n) = _value_tangents(v, moved), _mixing(a, moved, v, w0, v0, blocks)
@@ -173,5 +172,5 @@ def jvp(
 ) -> tuple[list[jax.Array], list[jax.Array | None]]:
     """Of the ordinary problem, given its solution at `stop_gradient(a)`."""
     a, da = (leading_square(hermitian(x, triangle), sizes) for x in (a, da))
-    errors = ties.value_errors(*solution, lax.stop_gradient(a))
-    return motion(a, da, solution, errors, sizes, repeated_within).finished(sizes, vectors)
+    tied = ties.tied_pairs(*solution, sizes, lax.stop_gradient(a))
+    return motion(a, da, solution, tied, sizes, repeated_within).finished(sizes, vectors)

@@ -92,13 +92,13 @@ def _solve_reduced(
     return [w, _original_vectors(v[0], x, sizes)] if v else [w]
 
 
-def _value_errors(
-    w: jax.Array, v: jax.Array, x: jax.Array, a: jax.Array, b: jax.Array
+def _tied_pairs(
+    w: jax.Array, v: jax.Array, sizes: jax.Array | None, x: jax.Array, a: jax.Array, b: jax.Array
 ) -> jax.Array:
     diagonal = jnp.where(on_diagonal(b), b.real, 0).sum(-2, keepdims=True)
     scales = lax.rsqrt(diagonal).astype(b.dtype)
     a, b = (m * scales * scales.mT for m in (a, b))
-    return ties.value_errors(w, product(adjoint(x / scales), v), a, b)
+    return ties.tied_pairs(w, product(adjoint(x / scales), v), sizes, a, b)
 
 
 @functools.partial(jax.jit, static_argnames="options")
@@ -110,10 +110,8 @@ def _tangents(
     sizes: jax.Array | None,
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     ordinary, d_ordinary = (hermitian(m[0], None) for m in (reduced, d_reduced))
-    errors = _value_errors(*solution, *lax.stop_gradient(reduced[1:]))
-    motion = derivative.motion(
-        ordinary, d_ordinary, solution, errors, sizes, options.repeated_within
-    )
+    tied = _tied_pairs(*solution, sizes, *lax.stop_gradient(reduced[1:]))
+    motion = derivative.motion(ordinary, d_ordinary, solution, tied, sizes, options.repeated_within)
     v, dv = jax.jvp(
         functools.partial(_original_vectors, sizes=sizes),
         (motion.v, reduced[1]),

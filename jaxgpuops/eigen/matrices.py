@@ -48,7 +48,7 @@ def leading_square(a: jax.Array, sizes: jax.Array | None, fill: jax.Array | int 
     return jnp.where(jnp.maximum(*row_and_column(a)) < sizes[..., None, None], a, fill)
 
 
-def leading_values(w: jax.Array, sizes: jax.Array | None, fill: jax.Array | float = 0) -> jax.Array:
+def leading_values(w: jax.Array, sizes: jax.Array | None, fill: jax.Array | int = 0) -> jax.Array:
     if sizes is None:
         return w
     places = lax.broadcasted_iota(np.int32, (1,) * (w.ndim - 1) + w.shape[-1:], w.ndim - 1)

@@ -48,7 +48,7 @@ def correlate(
             XLA's FFT, whatever the `implementation`; it spreads NaN, and refuses integers. "auto"
             takes whichever a cost model finds faster, and "direct" for integers.
         preferred_element_type: The result's type. The default is `jnp.result_type(x, kernel)`.
-            Integers are exact and wrap around; bool is an OR of ANDs.
+            Integers are exact, and wrap around where NumPy's type does; bool is an OR of ANDs.
         implementation: "auto", "pallas", "interpret" or "reference".
     """
     options = axes, boundary, fill_value, method, preferred_element_type, implementation

@@ -43,7 +43,7 @@ def _is_whole(values: Any) -> bool:
         return not _is_inexact(values.dtype)
     values = np.asarray(values)
     return values.dtype.kind in "biu" or bool(
-        np.all((abs(values) < 2.0**63) & (np.real(values) // 1 == values))
+        np.all((abs(values) < np.float64(2**63)) & (np.real(values) // 1 == values))
     )
 
 

@@ -8,12 +8,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import jax
-import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import ad, mlir, xla
 
 import jaxgpuops
-from jaxgpuops._core import alignment, compat, division, sharding, wide
+from jaxgpuops._core import alignment, batch_rule, compat, division, sharding, wide
 from jaxgpuops._core.choice import Implementation, Setting, choose
 from pallas_kernels import team
 
@@ -100,7 +99,7 @@ class Operation:
         object.__setattr__(self, "_primitive", primitive)
         primitive.def_impl(self._run_eagerly)
         primitive.def_abstract_eval(self._abstract_eval)
-        batching.fancy_primitive_batchers[primitive] = self._batch
+        batch_rule.register(primitive, self, self.broadcasts)
         ad.primitive_jvps[primitive] = self._differentiate
         if self.transpose:
             ad.primitive_transposes[primitive] = self._transpose
@@ -191,20 +190,6 @@ class Operation:
         if self.keeps_sharding:
             axes = range(operands[0].ndim)
         return [sharding.result_aval(result, operands, axes) for result in results]
-
-    def _batch(
-        self, axis: Any, operands: Sequence[jax.Array], dims: Sequence[int | None], /, **params: Any
-    ) -> tuple[list[jax.Array], list[int | None]]:
-        mapped = any(dim is not None for dim in dims)
-        if mapped:
-            operands = [
-                jnp.expand_dims(x, 0)
-                if dim is None and self.broadcasts
-                else batching.bdim_at_front(x, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
-                for x, dim in zip(operands, dims, strict=True)
-            ]
-        results = self(*operands, **params)
-        return results, [0 if mapped else None] * len(results)
 
     def _differentiate(
         self, primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any

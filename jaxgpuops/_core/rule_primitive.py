@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir, xla
+from jax.interpreters import ad, mlir, xla
 
-from jaxgpuops._core import compat, sharding
+from jaxgpuops._core import batch_rule, compat, sharding
 
 
 def define(
@@ -29,24 +29,12 @@ def define(
     def bind(*operands: jax.Array, **params: Any) -> list[jax.Array]:
         return primitive.bind(*sharding.vary_alike(operands), **params)
 
-    def batch(
-        axis: Any, operands: Sequence[jax.Array], dims: Sequence[int | None], /, **params: Any
-    ) -> tuple[list[jax.Array], list[int | None]]:
-        mapped = any(dim is not None for dim in dims)
-        if mapped:
-            operands = [
-                batching.bdim_at_front(x, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
-                for x, dim in zip(operands, dims, strict=True)
-            ]
-        results = bind(*operands, **params)
-        return results, [0 if mapped else None] * len(results)
-
     def lower(ctx: Any, *operands: Any, **params: Any) -> list[Any]:
         return sharding.lower_unsharded(functools.partial(compute, **params), ctx, operands)
 
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))
     primitive.def_abstract_eval(result_types)
-    batching.fancy_primitive_batchers[primitive] = batch
+    batch_rule.register(primitive, bind)
     ad.primitive_jvps[primitive] = jvp
     ad.primitive_transposes[primitive] = transpose
     if drop_dead_code:

@@ -44,6 +44,8 @@ def _extremes(value: Any) -> list[int]:
     for leaf in jax.tree.leaves(value):
         if isinstance(leaf, int):
             numbers.append(leaf)
+        elif isinstance(leaf, jax.Array) and leaf.dtype.itemsize < 8:
+            continue  # Reading it would wait for the device, and copy it.
         elif is_readable(leaf) and (x := np.asarray(leaf)).dtype.kind in "iu" and x.itemsize == 8:
             numbers += int(x.min(initial=0)), int(x.max(initial=0))
     return [min(numbers), max(numbers)] if numbers else []

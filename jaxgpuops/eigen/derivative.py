@@ -111,7 +111,10 @@ class Ties(NamedTuple):
 
 
 class Motion(NamedTuple):
-    """A decomposition and its tangents, with no NaN yet. Whatever mixes columns comes first."""
+    """A decomposition and its tangents, with no NaN yet.
+
+    Do any product with the vectors before `finished`, or its transpose would spread their NaN.
+    """
 
     w: jax.Array
     v: jax.Array

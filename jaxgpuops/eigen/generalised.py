@@ -58,7 +58,7 @@ def _inverse_factor(b: jax.Array) -> jax.Array:
 def _to_ordinary(
     a: jax.Array, b: jax.Array, sizes: jax.Array | None, triangle: str | None
 ) -> tuple[jax.Array, ...]:
-    """The ordinary problem, X, A and B. The first two hold NaN unless B is positive definite."""
+    """The ordinary problem, X, A and B. X holds NaN unless B is finite and positive definite."""
 
     def reduce(a: jax.Array, b: jax.Array, sizes: jax.Array | None) -> tuple[jax.Array, ...]:
         a, b = leading_square(hermitian(a, triangle), sizes), hermitian(b, triangle)

@@ -6,8 +6,6 @@ error, from the entries that its vector draws on. The solver's error can be much
 Rayleigh quotients are compared too, which are free of it to first order.
 """
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,13 +17,9 @@ ENTRY_ERROR = 4  # In ε.
 QUOTIENT_ERROR = 0.125  # As a share of the solver's error.
 
 
-class _Estimate(NamedTuple):
-    values: jax.Array
-    errors: jax.Array
-
-    def overlaps(self) -> jax.Array:
-        gaps = jnp.abs(self.values[..., :, None] - self.values[..., None, :])
-        return gaps <= self.errors[..., :, None] + self.errors[..., None, :]
+def _overlaps(values: jax.Array, errors: jax.Array) -> jax.Array:
+    gaps = jnp.abs(values[..., :, None] - values[..., None, :])
+    return gaps <= errors[..., :, None] + errors[..., None, :]
 
 
 def _quadratic_forms(a: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -63,6 +57,6 @@ def tied_pairs(
         variance += w * w * of_b
     errors = ENTRY_ERROR * float(info.eps) * (jnp.sqrt(variance) + jnp.abs(w))
     correction = on_a - w * on_b
-    quotients = _Estimate(w + correction, errors + QUOTIENT_ERROR * jnp.abs(correction))
-    close = _Estimate(w, errors).overlaps() | quotients.overlaps()
+    quotient_errors = errors + QUOTIENT_ERROR * jnp.abs(correction)
+    close = _overlaps(w, errors) | _overlaps(w + correction, quotient_errors)
     return leading_square(_in_runs(leading_square(close, sizes, False)), sizes, False)

@@ -4,9 +4,17 @@ from jaxgpuops import ndimage, signal, team
 from jaxgpuops._core.explain import explain
 from jaxgpuops.convolution.api import conv, conv_transpose
 from jaxgpuops.convolution.general import conv_general_dilated
-from jaxgpuops.eigen.api import eigh, eigvalsh
-from jaxgpuops.eigen.functions import expmh, funmh, inv_sqrtmh, logmh, powmh, project_psd, sqrtmh
 from jaxgpuops.filtering.api import convolve, correlate
+from jaxgpuops.linalg.eigen.api import eigh, eigvalsh
+from jaxgpuops.linalg.eigen.functions import (
+    expmh,
+    funmh,
+    inv_sqrtmh,
+    logmh,
+    powmh,
+    project_psd,
+    sqrtmh,
+)
 from jaxgpuops.padding.api import mask_padding
 from jaxgpuops.padding.blocked import from_blocked, to_blocked, zero_pad
 from jaxgpuops.padding.layout import BlockedLayout

@@ -10,9 +10,10 @@ import numpy as np
 from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
-from jaxgpuops._core import division, sharding
+from jaxgpuops._core import sharding
 from jaxgpuops._core.choice import Setting
 from jaxgpuops._core.operation import Detour, OperationPrimitive
+from jaxgpuops._core.sharding import division
 from jaxgpuops._core.table import format_table
 from pallas_kernels import team
 

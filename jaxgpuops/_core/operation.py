@@ -12,8 +12,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir, xla
 
 import jaxgpuops
-from jaxgpuops._core import alignment, batch_rule, compat, division, sharding, wide
+from jaxgpuops._core import alignment, batch_rule, compat, sharding, wide
 from jaxgpuops._core.choice import Implementation, Setting, choose
+from jaxgpuops._core.sharding import division
 from pallas_kernels import team
 
 

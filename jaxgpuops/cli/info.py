@@ -20,7 +20,7 @@ def _describe_device() -> str:
     gpu = team.present_device()
     if gpu is None:
         return f"Device: {jax.devices()[0].device_kind}; JAX sees no NVIDIA GPU."
-    text = f"Device: {gpu.name}, {gpu.architecture}, {gpu.cores} cores"
+    text = f"Device: {gpu.name}, {gpu.architecture}, {gpu.sm_count} SMs"
     if not gpu.supported:
         return f"{text}\nNo kernels: {gpu.why_unsupported}."
     return (

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxgpuops import __version__
-from jaxgpuops.cli import bench, demo, info
+from jaxgpuops.cli import demo, info
+from jaxgpuops.cli.bench import run as bench
+from jaxgpuops.cli.bench.rows import FAMILIES
 from jaxgpuops.cli.errors import CommandError
-from jaxgpuops.cli.rows import FAMILIES
 
 
 def _parser() -> argparse.ArgumentParser:

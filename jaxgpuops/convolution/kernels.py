@@ -12,14 +12,14 @@ from jax import lax
 
 from jaxgpuops.convolution.layer import Layer
 from pallas_kernels import team
-from pallas_kernels.convolution import direct, rolling
-from pallas_kernels.convolution.plan import Plan, plan
+from pallas_kernels.convolution.general import direct, rolling
+from pallas_kernels.convolution.general.plan import Plan, plan
+from pallas_kernels.convolution.general.tiling import RollingTiling
 from pallas_kernels.convolution.problem import describe
-from pallas_kernels.convolution.tiling import RollingTiling
-from pallas_kernels.dense import forward, weight_gradient
-from pallas_kernels.dense import plan as dense
-from pallas_kernels.dense.problem import Problem
-from pallas_kernels.dense.tiling import GradientTiling
+from pallas_kernels.convolution.tensor_core import forward, weight_gradient
+from pallas_kernels.convolution.tensor_core import plan as tensor_core
+from pallas_kernels.convolution.tensor_core.problem import Problem
+from pallas_kernels.convolution.tensor_core.tiling import GradientTiling
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,17 +49,17 @@ class Pass:
         sizes = math.prod(batch), layer.axes, layer.inputs, layer.outputs
         return Problem(role, *sizes, np.dtype(first), np.dtype(self.arrays[role].dtype))
 
-    def plan(self, target: team.Target) -> Plan | dense.Plan:
+    def plan(self, target: team.Target) -> Plan | tensor_core.Plan:
         problem = self.dense_problem() if target.has_tensor_cores else None
-        plan = dense.plan(problem, target.device) if problem else None
+        plan = tensor_core.plan(problem, target.device) if problem else None
         return plan or self._lane_plan(target.device)
 
-    def run(self, plan: Plan | dense.Plan, target: team.Target) -> jax.Array:
-        if isinstance(plan, dense.Plan):
+    def run(self, plan: Plan | tensor_core.Plan, target: team.Target) -> jax.Array:
+        if isinstance(plan, tensor_core.Plan):
             return self._run_dense(plan, target).reshape(self.arrays[self.role].shape)
         return self._run_lanes(plan, target)
 
-    def _run_dense(self, plan: dense.Plan, target: team.Target) -> jax.Array:
+    def _run_dense(self, plan: tensor_core.Plan, target: team.Target) -> jax.Array:
         (x, w, y), tiling = (self.arrays[name] for name in "xwy"), plan.tiling
         if isinstance(tiling, GradientTiling):
             return weight_gradient.weight_gradient(tiling, target, x, y)

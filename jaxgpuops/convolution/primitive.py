@@ -21,7 +21,7 @@ from jaxgpuops.convolution.layer import Layer
 from jaxgpuops.convolution.slower import why_slower
 from jaxgpuops.filtering import boundary
 from pallas_kernels import team
-from pallas_kernels.convolution.plan import unsupported
+from pallas_kernels.convolution.general.plan import unsupported
 from pallas_kernels.convolution.problem import layer_sum_type
 
 # For each result, the roles of its first two operands.

@@ -10,7 +10,7 @@ from jaxgpuops.convolution import tf32
 from jaxgpuops.convolution.kernels import Pass
 from jaxgpuops.convolution.reference import is_too_long_for_lax
 from pallas_kernels import team
-from pallas_kernels.dense import plan as dense
+from pallas_kernels.convolution.tensor_core import plan as tensor_core
 
 WIDEST_GROUP = 32 * 32  # Weights at a tap. cuDNN takes 3 times as long at 24 x 24, and ties at 48.
 # Below these a pass takes a few microseconds, of which a second launch or a padded copy is much.
@@ -32,11 +32,11 @@ def why_slower(job: Pass, device: team.Device) -> str | None:
         return _why_slower_depthwise(job)
     if layer.groups == 1:
         problem = job.dense_problem() if team.Target(device).has_tensor_cores else None
-        if problem and dense.takes(problem):
+        if problem and tensor_core.takes(problem):
             is_cut = tf32.may_be_cut(job.role, layer, problem.dtype)
             if is_cut and tf32.is_worth_copies(layer, job.arrays):  # They cost lax its lead.
-                return dense.why_too_padded(problem)
-            return dense.why_slower(problem) or _why_slower_narrow(job)
+                return tensor_core.why_too_padded(problem)
+            return tensor_core.why_slower(problem) or _why_slower_narrow(job)
         return "lax is faster on a dense layer that our tensor-core kernels don't take"
     if width > WIDEST_GROUP or _has_tensor_core_groups(job):
         return "lax is faster on groups of this width"

@@ -13,8 +13,8 @@ from jaxgpuops._core.choice import Setting
 from jaxgpuops._core.operation import Decision
 from jaxgpuops.filtering import fft
 from jaxgpuops.filtering.reference import UNROLLED_TAPS
-from pallas_kernels.filtering import cost
-from pallas_kernels.filtering.plan import Plan
+from pallas_kernels.filtering.direct import cost
+from pallas_kernels.filtering.direct.plan import Plan
 from pallas_kernels.filtering.problem import Window, output_size
 
 Method = Literal["direct", "fft", "auto"]

@@ -24,8 +24,8 @@ from jaxgpuops.filtering import boundary, fft, reference
 from jaxgpuops.filtering.method import why_fft
 from jaxgpuops.filtering.slower import why_slower
 from pallas_kernels import team
-from pallas_kernels.filtering import global_memory, tiled
-from pallas_kernels.filtering.plan import Plan, plan
+from pallas_kernels.filtering.direct import global_memory, tiled
+from pallas_kernels.filtering.direct.plan import Plan, plan
 from pallas_kernels.filtering.problem import ABSENT, VOID, Sparse, Window, describe, output_size
 from pallas_kernels.team import sum_type
 

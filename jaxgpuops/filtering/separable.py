@@ -29,9 +29,9 @@ from jaxgpuops.filtering.primitive import (
 from jaxgpuops.filtering.slower import why_slower_in_passes
 from pallas_kernels import team
 from pallas_kernels.filtering.problem import Sparse, Window, output_size
-from pallas_kernels.separable import fused
-from pallas_kernels.separable.plan import Plan, plan
-from pallas_kernels.separable.tiling import Tiling
+from pallas_kernels.filtering.separable import fused
+from pallas_kernels.filtering.separable.plan import Plan, plan
+from pallas_kernels.filtering.separable.tiling import Tiling
 
 
 def separable(

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxgpuops._core import fingerprint
+from jaxgpuops._core.eager import fingerprint
 from pallas_kernels.padding.tail import Tail
 
 # Data and weights; a recurrent network's data, states and weights; and a vector. A tag takes the

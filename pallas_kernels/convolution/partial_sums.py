@@ -19,7 +19,7 @@ def add_up(parts: jax.Array, dtype: np.dtype, target: team.Target) -> jax.Array:
         return parts[0].astype(dtype)
     lanes = min(1 << (team.ceil_div(rows, LOADS_IN_FLIGHT) - 1).bit_length(), 64)
     # A warp's loads are whole lines only with 32 columns, and few columns need more teams.
-    many = size >= 64 * target.device.cores
+    many = size >= 64 * target.device.sm_count
     team_size = min(max((32 if many else 8) * lanes, 256), target.device.max_team_size)
     columns, index_type = team_size // lanes, team.index_type(parts.size + team_size * size)
     turn = range(0, LOADS_IN_FLIGHT * lanes, lanes)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.boundaries import REPEATING
+from pallas_kernels.filtering.boundaries import REPEATING
 
 Shape = tuple[int, ...]
 INPUTS, GROUPS, OUTPUTS = -3, -2, -1  # The channels' places among the axes.

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from pallas_kernels.boundaries import REPEATING
+from pallas_kernels.filtering.boundaries import REPEATING
 from pallas_kernels.team import sum_type
 
 # Two boundaries that pad only to line the terms up. Products with VOID may be skipped. Those with

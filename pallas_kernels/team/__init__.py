@@ -14,7 +14,8 @@ from pallas_kernels.team.device import (
     present_device,
     supported_or_assumed,
 )
-from pallas_kernels.team.hopper import HopperMember
+from pallas_kernels.team.hopper.member import HopperMember
+from pallas_kernels.team.hopper.tiles import LONGEST_BOX, ROW_BYTES, Matrix, View
 from pallas_kernels.team.indexing import (
     ACCESS_BYTES,
     access_width,
@@ -31,7 +32,6 @@ from pallas_kernels.team.launch import Target, kernel_settings, launch
 from pallas_kernels.team.member import Buffer, Member
 from pallas_kernels.team.policy import AUTO, WARPGROUP_SIZE, TeamPolicy, resident_teams
 from pallas_kernels.team.scratch import Scratch
-from pallas_kernels.team.tiles import LONGEST_BOX, ROW_BYTES, Matrix, View
 from pallas_kernels.team.values import (
     Complex,
     Value,

@@ -13,11 +13,11 @@ SECTOR_BYTES = 32  # Memory is written in these. Writing part of one costs a rea
 class Device:
     name: str
     capability: tuple[int, int]
-    cores: int  # Streaming multiprocessors.
+    sm_count: int
 
     max_team_size = 1024
     max_grid_size = 2**31 - 1
-    registers_per_core = 65536
+    registers_per_sm = 65536
 
     @property
     def supported(self) -> bool:
@@ -26,9 +26,9 @@ class Device:
     @property
     def why_unsupported(self) -> str | None:
         gpu = f"{self.name} ({self.architecture})"
-        if self.capability < min(_PER_CORE):
+        if self.capability < min(_PER_SM):
             return f"{gpu} is too old for the kernels, which need sm_80 or later"
-        if self.capability not in _PER_CORE:
+        if self.capability not in _PER_SM:
             return f"{gpu} has an architecture that this version of jaxgpuops doesn't know"
         if self.capability < compat.OLDEST_CAPABILITY:
             return f"the kernels for {gpu} need JAX 0.11 or later"
@@ -39,21 +39,21 @@ class Device:
         return "sm_{}{}".format(*self.capability)
 
     @property
-    def shared_bytes_per_core(self) -> int:
-        return _PER_CORE[self.capability][0] * KIB
+    def shared_bytes_per_sm(self) -> int:
+        return _PER_SM[self.capability][0] * KIB
 
     @property
-    def threads_per_core(self) -> int:
-        return _PER_CORE[self.capability][1]
+    def threads_per_sm(self) -> int:
+        return _PER_SM[self.capability][1]
 
     @property
     def max_shared_bytes(self) -> int:
         """For one team. The driver keeps 1 KiB, and Mosaic's one static byte costs another."""
-        return self.shared_bytes_per_core - 2 * KIB
+        return self.shared_bytes_per_sm - 2 * KIB
 
 
 # Compute capability: (KiB of shared memory, resident threads), as in NVIDIA's `cuda::arch_traits`.
-_PER_CORE = {
+_PER_SM = {
     (8, 0): (164, 2048),
     (8, 6): (100, 1536),
     (8, 7): (164, 1536),

@@ -9,8 +9,9 @@ from typing import Any
 
 import jax
 
-from pallas_kernels.team import hopper, interpreter, mosaic
+from pallas_kernels.team import interpreter, mosaic
 from pallas_kernels.team.device import Device
+from pallas_kernels.team.hopper import member as hopper
 from pallas_kernels.team.policy import TeamPolicy
 
 _NONE: Mapping[str, Any] = MappingProxyType({})

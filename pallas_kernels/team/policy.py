@@ -13,7 +13,7 @@ from pallas_kernels.team.indexing import round_up
 from pallas_kernels.team.scratch import Allocation, Scratch, as_count
 
 WARPGROUP_SIZE = 128  # Mosaic launches whole warpgroups.
-USUAL_LANES = 256  # Enough warps to wait on memory together, and several teams to a core.
+USUAL_LANES = 256  # Enough warps to wait on memory together, and several teams to an SM.
 WORKSPACE_BYTES = 2**31  # All the level-1 scratch of a launch, unless its policy counts the teams.
 MOST_TEAMS = 2**62  # A league rank is an int64, with room for a step past the last one.
 
@@ -106,7 +106,7 @@ class TeamPolicy:
         check(policy, device)
         if policy.teams_in_flight or not (each := _bytes_at(policy, 1)):
             return policy
-        busy = device.cores * resident_teams(policy, device)
+        busy = device.sm_count * resident_teams(policy, device)
         return dataclasses.replace(policy, teams_in_flight=min(busy, WORKSPACE_BYTES // each))
 
     @property
@@ -198,10 +198,10 @@ def _bytes_at(policy: TeamPolicy, level: int) -> int:
 
 
 def resident_teams(policy: TeamPolicy, device: Device, registers_per_thread: int = 32) -> int:
-    """How many teams one core runs at a time."""
+    """How many teams one SM runs at a time."""
     threads = block_size(policy)
     return min(
-        device.shared_bytes_per_core // (policy.shared_bytes + 2 * KIB),
-        device.threads_per_core // threads,
-        device.registers_per_core // (threads * round_up(registers_per_thread, 8)),
+        device.shared_bytes_per_sm // (policy.shared_bytes + 2 * KIB),
+        device.threads_per_sm // threads,
+        device.registers_per_sm // (threads * round_up(registers_per_thread, 8)),
     )

@@ -8,7 +8,7 @@ import numpy as np
 import jaxgpuops as jgo
 from tests.fuzz import selection
 from tests.fuzz.problem import Problem
-from tests.test_blocked import offsets, random_layout
+from tests.support.blocked_layouts import offsets, random_layout
 
 # Some of oneDNN's names, with the generic tags that it defines them as.
 NAMED = {

@@ -28,7 +28,7 @@ from tests.fuzz import (
 )
 from tests.fuzz.pool import Outcome
 from tests.fuzz.problem import Context, widen
-from tests.helpers import launches, random
+from tests.support.helpers import launches, random
 
 # Each family's share of the cases. Those that are slow to compile have less.
 FAMILIES = {
@@ -43,8 +43,8 @@ FAMILIES = {
     "blocked": (blocked.draw, 0.08),
 }
 AUTO_SHARE = 0.12
-# Planned for a GPU of few cores, a case that the oracle can afford gets a large problem's kernel.
-FEW_CORES_SHARES = {"grouped conv": 0.6, "dense conv": 0.3, "filtering": 0.3, "ndimage": 0.3}
+# Planned for a GPU of few SMs, a case that the oracle can afford gets a large problem's kernel.
+FEW_SMS_SHARES = {"grouped conv": 0.6, "dense conv": 0.3, "filtering": 0.3, "ndimage": 0.3}
 CASES_BETWEEN_CLEARING = 200
 
 _attempts = itertools.count(1)
@@ -54,12 +54,12 @@ def family_of(rng):
     return str(rng.choice(list(FAMILIES), p=[share for _, share in FAMILIES.values()]))
 
 
-def _planning_for(cores):
-    if cores is None:
+def _planning_for(sm_count):
+    if sm_count is None:
         return contextlib.nullcontext()
     whole = team.supported_or_assumed
     return mock.patch.object(
-        team, "supported_or_assumed", lambda gpu: dataclasses.replace(whole(gpu), cores=cores)
+        team, "supported_or_assumed", lambda gpu: dataclasses.replace(whole(gpu), sm_count=sm_count)
     )
 
 
@@ -87,8 +87,8 @@ class Case:
         self.steps = self._draw_steps()
         # Leaving the result out saves a kernel. The gradient in the first operand has its own.
         self.has_result = self.steps != [("vjp", [0])] or context.chance(0.3)
-        has_few_cores = context.chance(FEW_CORES_SHARES.get(self.family, 0))
-        self.cores = context.pick(1, 1, 2, 3) if has_few_cores else None
+        has_few_sms = context.chance(FEW_SMS_SHARES.get(self.family, 0))
+        self.sm_count = context.pick(1, 1, 2, 3) if has_few_sms else None
 
     def _stacked(self, draw, index):
         return batching.stacked(draw, self.levels, index)
@@ -114,7 +114,7 @@ class Case:
             *(f"vmap of {level.size} at {level.in_axes}" for level in reversed(self.levels)),
             *(f"{step} in {', '.join(names[i] for i in moved)}" for step, moved in self.steps),
             f"x64 {'on' if self.x64 else 'off'}",
-            *([f"planned for {self.cores} cores"] if self.cores else []),
+            *([f"planned for {self.sm_count} SMs"] if self.sm_count else []),
         ]
         return " ".join(f"{self.problem.name}({', '.join(arguments)}); {'; '.join(around)}".split())
 
@@ -162,7 +162,7 @@ class Case:
             jax.enable_x64(self.x64),
             jax.numpy_dtype_promotion("standard"),
             jax.numpy_rank_promotion("raise"),
-            _planning_for(self.cores),
+            _planning_for(self.sm_count),
         ):
             program = jax.jit(self._program)
             lowered = program.lower(*arguments)

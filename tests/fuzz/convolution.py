@@ -8,10 +8,10 @@ import numpy as np
 from jax import lax
 
 import jaxgpuops as jgo
-from tests.conv_oracle import long_layer, random_layer, with_output_padding
-from tests.dense_cases import dense_layer, square
 from tests.fuzz.problem import Problem, epsilon
 from tests.fuzz.sums import Sums, draw_types
+from tests.support.conv_oracle import long_layer, random_layer, with_output_padding
+from tests.support.dense_cases import dense_layer, square
 
 NAMES = "conv", "conv", "conv_transpose", "conv_general_dilated"
 MOST_READS = 1e7  # Elements that the oracle gathers or scatters, over all taps.

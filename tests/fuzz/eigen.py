@@ -10,7 +10,7 @@ import jaxgpuops as jgo
 from tests.fuzz import compare, hermitian
 from tests.fuzz.hermitian import adjoint
 from tests.fuzz.problem import Problem, epsilon, widen
-from tests.matrices import (
+from tests.support.matrices import (
     CLOSE_VALUED,
     close_valued,
     hard_matrices,

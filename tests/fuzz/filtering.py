@@ -6,9 +6,9 @@ import math
 import numpy as np
 
 import jaxgpuops as jgo
-from tests import filter_oracle
 from tests.fuzz.problem import Problem, is_inexact
 from tests.fuzz.sums import Sums, draw_types
+from tests.support import filter_oracle
 
 MOST_PRODUCTS = 1.2e7  # What the oracle sums in some tens of milliseconds.
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tests.fuzz.problem import Operand
-from tests.helpers import random
+from tests.support.helpers import random
 
 DTYPES = *["float32"] * 3, "complex64", *["float64"] * 3, "complex128", "complex128"
 STEP = 1e-3

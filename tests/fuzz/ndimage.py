@@ -7,8 +7,8 @@ import scipy.ndimage
 
 import jaxgpuops as jgo
 from tests.fuzz.problem import Operand, Problem, epsilon, is_inexact
-from tests.helpers import random
-from tests.test_ndimage import random_call
+from tests.support.helpers import random
+from tests.support.ndimage_calls import random_call
 
 NAMES = *jgo.ndimage.__all__, "gaussian_filter", "gaussian_filter", "uniform_filter"
 FLOATS = *["float32"] * 5, *["float64"] * 4

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 
-from tests import conv_oracle
+from tests.support import conv_oracle
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,7 +4,7 @@ import numpy as np
 
 from tests.fuzz.problem import Operand, is_inexact
 from tests.fuzz.sums import COMPLEX, FLOATS, INTEGERS, Sums
-from tests.helpers import random
+from tests.support.helpers import random
 
 
 def draw_dtype(context):

@@ -7,9 +7,9 @@ import numpy as np
 import scipy.signal
 
 import jaxgpuops as jgo
-from tests.filter_oracle import MODES
 from tests.fuzz.problem import Problem, is_inexact
 from tests.fuzz.sums import Sums, draw_types
+from tests.support.filter_oracle import MODES
 
 MOST_PRODUCTS = 1.5e6
 

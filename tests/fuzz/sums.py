@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tests.fuzz.problem import Context, Operand, epsilon, is_inexact
-from tests.helpers import random, whole_numbers
+from tests.support.helpers import random, whole_numbers
 
 FLOATS = *["float32"] * 5, "bfloat16", "bfloat16", "float16", *["float64"] * 4
 COMPLEX = "complex64", "complex128", "complex128"

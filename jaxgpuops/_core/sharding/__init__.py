@@ -1,0 +1,35 @@
+"""Keeps a sharded batch sharded: in types (`avals`), and in programs (`lowering`, `division`)."""
+
+from jaxgpuops._core.sharding.avals import (
+    broadcast_like,
+    call_moving_axes,
+    call_with_auto_axes,
+    mesh_of,
+    result_aval,
+    shard_batch_like,
+    shard_like,
+    vary_alike,
+)
+from jaxgpuops._core.sharding.lowering import (
+    as_typed,
+    device_count,
+    divides,
+    is_partitioned,
+    lower_unsharded,
+)
+
+__all__ = [
+    "as_typed",
+    "broadcast_like",
+    "call_moving_axes",
+    "call_with_auto_axes",
+    "device_count",
+    "divides",
+    "is_partitioned",
+    "lower_unsharded",
+    "mesh_of",
+    "result_aval",
+    "shard_batch_like",
+    "shard_like",
+    "vary_alike",
+]

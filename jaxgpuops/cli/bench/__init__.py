@@ -1,0 +1,1 @@
+"""`jaxgpuops bench`: its rows, and how they are measured."""

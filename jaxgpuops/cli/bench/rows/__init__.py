@@ -1,0 +1,35 @@
+"""What the benchmark measures."""
+
+from collections.abc import Callable, Iterable
+
+from jaxgpuops.cli.bench.rows import (
+    convnext,
+    convolution,
+    dense,
+    eager,
+    filtering,
+    gaussian,
+    linalg,
+    padding,
+    scaling,
+    sweep,
+    team,
+)
+from jaxgpuops.cli.bench.rows.row import Row, Total
+
+FAMILIES: dict[str, Callable[[], Iterable[Row | Total]]] = {
+    "correlate": filtering.correlate_rows,
+    "method": filtering.method_rows,
+    "gaussian": gaussian.gaussian_rows,
+    "conv": convolution.conv_rows,
+    "convnext": convnext.step_rows,
+    "dense": dense.dense_rows,
+    "resnet": dense.resnet_rows,
+    "eigh": linalg.eigh_rows,
+    "eigh-sizes": linalg.size_rows,
+    "padding": padding.padding_rows,
+    "team": team.team_rows,
+    "auto": sweep.auto_rows,
+    "scale": scaling.scale_rows,
+    "eager": eager.eager_rows,
+}

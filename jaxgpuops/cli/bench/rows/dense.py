@@ -1,0 +1,58 @@
+"""The benchmark's rows for dense layers: the tensor-core kernels, and ResNet-50 under "auto"."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from jaxgpuops.cli.bench.rows.convolution import Layer, rows_for_layer
+from jaxgpuops.cli.bench.rows.row import Row, Total
+
+
+def _layer(shape: tuple[int, ...], outputs: int, taps: int, **options: Any) -> Layer:
+    return Layer(shape, (taps,) * (len(shape) - 2), width=shape[-1], outputs=outputs, **options)
+
+
+def dense_rows() -> Iterator[Row]:
+    """With "pallas", so that each row times the kernel even where "auto" would not use it."""
+    for layer, targets in [
+        (_layer((128, 56, 56, 64), 64, 3), (1, 1, 0.8)),
+        (_layer((128, 28, 28, 128), 128, 3), (1, 1, 0.8)),
+        (_layer((128, 14, 14, 256), 256, 3), (0.95, 0.95, 0.8)),
+        (_layer((128, 56, 56, 64), 256, 1), (0.95, 0.95, 0.8)),
+        (_layer((128, 224, 224, 3), 64, 7, stride=2), (2, 0, 1)),
+        (_layer((128, 28, 28, 128), 128, 3, dtype="float32"), (0.9, 0.9, 0.7)),
+        (_layer((8, 32, 32, 32, 64), 64, 3), (1.7, 1.7, 1.4)),
+    ]:
+        kernel = layer._replace(implementation="pallas")
+        yield from rows_for_layer(kernel, targets, cuDNN=Layer.by_lax)
+
+
+def resnet_layers(batch: int) -> list[Layer]:
+    """The distinct convolutions of ResNet-50, whose stride is in the 3 x 3 (version 1.5)."""
+
+    def layer(side: int, inputs: int, outputs: int, taps: int, stride: int = 1) -> Layer:
+        return _layer((batch, side, side, inputs), outputs, taps, stride=stride)
+
+    layers, side, inputs = [layer(224, 3, 64, 7, 2)], 56, 64
+    for width, stride in (64, 1), (128, 2), (256, 2), (512, 2):
+        layers += [
+            layer(side, inputs, width, 1),
+            layer(side, width, width, 3, stride),
+            layer(side, inputs, 4 * width, 1, stride),
+        ]
+        side, inputs = side // stride, 4 * width
+        layers += [
+            layer(side, width, inputs, 1),
+            layer(side, inputs, width, 1),
+            layer(side, width, width, 3),
+        ]
+    return list(dict.fromkeys(layers))
+
+
+def resnet_rows() -> Iterator[Row | Total]:
+    names = []
+    for layer in resnet_layers(128):
+        for row in rows_for_layer(layer, (1 / 1.05,) * 3, lax=Layer.by_lax):
+            names.append(row.name)
+            yield dataclasses.replace(row, strict=True)
+    yield Total("ResNet-50, every distinct layer and pass", names, 1)

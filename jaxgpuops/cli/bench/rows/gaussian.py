@@ -1,0 +1,47 @@
+"""The benchmark's rows for `ndimage.gaussian_filter`."""
+
+import functools
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jaxgpuops as jgo
+from jaxgpuops.cli.bench.rows.filtering import IMAGES, VOLUME
+from jaxgpuops.cli.bench.rows.row import Row, by, normal, relative_error
+
+
+def gaussian_row(shape: tuple[int, ...], sigma: int, axes: tuple[int, ...], target: float) -> Row:
+    x, radius = normal(shape, "float32"), 4 * sigma
+    bell = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
+
+    def by_slices(x: jax.Array) -> jax.Array:
+        for axis in axes:
+            margins = [(radius, radius) if a == axis else (0, 0) for a in range(x.ndim)]
+            padded = jnp.pad(x, margins, "symmetric")
+            terms = (
+                weight * lax.slice_in_dim(padded, tap, tap + shape[axis], axis=axis)
+                for tap, weight in enumerate((bell / bell.sum()).tolist())
+            )
+            x = functools.reduce(jnp.add, terms)
+        return x
+
+    return Row(
+        f"gaussian_filter {by(shape)} float32, sigma {sigma} on {len(axes)} axes",
+        functools.partial(jgo.ndimage.gaussian_filter, sigma=sigma, axes=axes),
+        [x],
+        lambda result: relative_error(result, jax.jit(by_slices)(x.astype(np.float64))),
+        bytes_moved=2 * x.nbytes,
+        products=x.size * len(axes) * len(bell),
+        target=target,
+        peers={"slices": by_slices},
+    )
+
+
+def gaussian_rows() -> Iterator[Row]:
+    for shape in IMAGES, (15, 2047, 2101):
+        yield gaussian_row(shape, 2, (1, 2), 4)
+    for shape in VOLUME, (391, 373, 387):
+        yield gaussian_row(shape, 1, (0, 1, 2), 3)

@@ -1,0 +1,114 @@
+"""The benchmark's rows for the eigensolver and the matrix functions."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxgpuops as jgo
+from jaxgpuops.cli.bench.rows.row import Row, by, normal
+
+CHECKED_ENTRIES = 2**16  # The error is of this much of a batch.
+
+
+def _checked(x: Any, n: int) -> np.ndarray:
+    return np.asarray(x[-max(CHECKED_ENTRIES // n**2, 1) :]).astype(np.complex128)
+
+
+def _hermitian(a: np.ndarray) -> np.ndarray:
+    return (a + a.conj().mT) / 2
+
+
+def _distance(actual: np.ndarray, expected: np.ndarray) -> float:
+    return float(abs(actual - expected).max() / abs(expected).max())
+
+
+def rows_for_matrices(n: int, batch: int, dtype: str, target: float) -> Iterator[Row]:
+    """`eigh` beside cuSOLVER; then, where it has a target, `eigvalsh` beside it."""
+    a = normal((batch, n, n), dtype)
+    name, checked = f"{by(a.shape)} {dtype}", _hermitian(_checked(a, n))
+    value_bytes = batch * n * a.real.dtype.itemsize
+
+    def error(result: Any) -> float:
+        w, v = (_checked(x, n) for x in result)
+        adjoint = v.conj().mT
+        residual = _distance((v * w[:, None]) @ adjoint, checked)
+        return float(np.maximum(residual, _distance(adjoint @ v, np.eye(n))))  # It keeps NaN.
+
+    peers = {"cuSOLVER": jnp.linalg.eigh}
+    yield Row(f"eigh {name}", jgo.eigh, [a], error, 2 * a.nbytes + value_bytes, target, peers)
+    if n >= 16:
+        yield Row(
+            f"eigvalsh {name}",
+            jgo.eigvalsh,
+            [a],
+            lambda w: _distance(_checked(w, n), np.linalg.eigvalsh(checked)),
+            bytes_moved=a.nbytes + value_bytes,
+            target=1 / 0.6,
+            baseline=("our eigh", f"eigh {name}"),
+        )
+
+
+def function_rows(batch: int, eigh_row: str) -> Iterator[Row]:
+    """`inv_sqrtmh` of 3 x 3 matrices, and its gradient, beside our `eigh` of as many."""
+    noise, cotangent = (normal((batch, 3, 3), "float32", seed) for seed in (0, 1))
+    a = (noise[:, :, None] * noise[:, None]).sum(-1) + np.eye(3, dtype=np.float32)[None]
+    checked, step = _checked(a, 3), 1e-6 * _hermitian(_checked(cotangent, 3))
+
+    def exact(a: np.ndarray) -> np.ndarray:
+        w, v = np.linalg.eigh(a)
+        return (v / np.sqrt(w)[:, None]) @ v.conj().mT
+
+    def gradient(a: jax.Array, cotangent: jax.Array) -> jax.Array:
+        return jax.grad(lambda a: (jgo.inv_sqrtmh(a) * cotangent).sum())(a)
+
+    def row(name: str, f: Any, operands: list[jax.Array], expected: np.ndarray) -> Row:
+        return Row(
+            f"inv_sqrtmh {by(a.shape)} float32{name}",
+            f,
+            operands,
+            lambda result: _distance(_checked(result, 3), expected),
+            bytes_moved=(len(operands) + 1) * a.nbytes,
+            target=1 / 4,
+            baseline=("our eigh", eigh_row),
+        )
+
+    yield row("", jgo.inv_sqrtmh, [a], exact(checked))
+    # The derivative is self-adjoint, so the gradient is the slope along the cotangent.
+    slope = (exact(checked + step) - exact(checked - step)) / 2e-6
+    yield row(", gradient", gradient, [a, cotangent], slope)
+
+
+def eigh_rows() -> Iterator[Row]:
+    for n, batch, dtype, target in [
+        (2, 2**20, "float32", 300),
+        (3, 2**20, "float32", 250),
+        (3, 2**20, "float64", 180),
+        (4, 2**19, "float32", 120),
+        (8, 2**17, "float32", 30),
+        (16, 2**15, "float32", 10),
+        (32, 2**14, "float32", 7),
+        (32, 2**14, "float64", 5),
+        (33, 4096, "float32", 8),
+        (64, 4096, "float32", 4),
+        (64, 4096, "float64", 3),
+        (128, 1024, "float32", 2),
+        (128, 1024, "float64", 1.3),
+        (32, 128, "float32", 1),
+        (64, 128, "float32", 1),
+        (4, 2**18, "complex64", 50),
+        (32, 8192, "complex64", 3),
+        (16, 2**14, "complex128", 4),
+    ]:
+        yield from rows_for_matrices(n, batch, dtype, target)
+    yield from function_rows(2**20, f"eigh {2**20}x3x3 float32")
+
+
+def size_rows() -> Iterator[Row]:
+    """Time against n, on batches that fill the GPU. The target is only to beat cuSOLVER."""
+    for n in 2, 3, 4, 6, 8, 11, 12, 16, 17, 20, 24, 32, 33, 40, 48, 64, 65, 80, 96, 128:
+        # `eigh_rows` already has 2^20 of the two smallest.
+        batch = 10**6 if n < 4 else min(2**20, 2**25 // n**2)
+        yield from rows_for_matrices(n, batch, "float32", target=1)

@@ -1,1 +1,0 @@
-"""What `jaxgpuops.ndimage` stands on: SciPy's arguments, arithmetic and Gaussians."""

@@ -1,0 +1,160 @@
+"""`eigh` and `eigvalsh`."""
+
+import math
+import operator
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgpuops._core import eager
+from jaxgpuops._core.arguments import check_choice
+from jaxgpuops._core.choice import Implementation, check_implementation
+from jaxgpuops._core.compat import EighResult
+from jaxgpuops.linalg.arguments import as_matrices, as_sizes
+from jaxgpuops.linalg.eigen import generalised
+from jaxgpuops.linalg.eigen.primitive import eigendecomposition
+
+
+@eager.cached(a=eager.array, b=eager.array, sizes=eager.counts)
+def eigh(
+    a: Any,
+    UPLO: Literal["L", "U"] | None = None,
+    symmetrize_input: bool = True,
+    *,
+    b: Any = None,
+    sizes: Any = None,
+    subset_by_index: tuple[int, int] | None = None,
+    repeated_within: float | None = None,
+    implementation: Implementation = "auto",
+) -> EighResult:
+    """Eigenvalues and eigenvectors of a batch of symmetric or Hermitian matrices.
+
+    A matrix that holds NaN or infinity gets NaN, and has no effect on the others.
+
+    Args:
+        a: An array of shape `(..., n, n)`. Integers become floats.
+        UPLO: With `symmetrize_input=False`, the triangle to read: "L" (the default) or "U".
+        symmetrize_input: Whether to decompose the mean of `a` and its conjugate transpose.
+        b: Positive definite matrices, for the generalised problem `a v = w b v` with
+            `vᴴ b v = 1`. They broadcast against `a`, and are read as it is.
+        sizes: Integers of the batch's shape. Only the leading `sizes[i]` square of matrix `i` is
+            read. Its eigenpairs come first, and everything after them is zero.
+        subset_by_index: `(start, stop)`, to return only that half-open range of the pairs.
+        repeated_within: A promise that the caller's function depends only on the subspace of values
+            within this times `max|w|` of each other. Their vectors then don't mix in derivatives.
+            Without it, a derivative at repeated values is NaN unless it is known to be true.
+        implementation: "auto", "pallas", "interpret" or "reference".
+
+    Returns:
+        `jnp.linalg.eigh`'s named tuple: ascending `eigenvalues`, and `eigenvectors` in columns,
+        each with its largest entry real and positive.
+    """
+    triangle = _triangle(UPLO, symmetrize_input)
+    options = triangle, True, repeated_within, implementation
+    return EighResult(*_decompose(a, b, sizes, subset_by_index, *options))
+
+
+@eager.cached(a=eager.array, b=eager.array, sizes=eager.counts)
+def eigvalsh(
+    a: Any,
+    UPLO: Literal["L", "U"] | None = None,
+    symmetrize_input: bool = True,
+    *,
+    b: Any = None,
+    sizes: Any = None,
+    subset_by_index: tuple[int, int] | None = None,
+    repeated_within: float | None = None,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """The ascending eigenvalues alone, at about half the cost. The arguments are `eigh`'s."""
+    triangle = _triangle(UPLO, symmetrize_input)
+    options = triangle, False, repeated_within, implementation
+    return _decompose(a, b, sizes, subset_by_index, *options)[0]
+
+
+def _triangle(uplo: str | None, symmetrize: bool) -> str | None:
+    check_choice("UPLO", uplo, ["L", "U", None])
+    if not isinstance(symmetrize, int | np.bool_):
+        raise TypeError(
+            f"symmetrize_input={symmetrize!r} must be True or False, and static under jit."
+        )
+    return None if symmetrize else uplo or "L"
+
+
+def _as_subset(value: Any, n: int) -> slice:
+    try:
+        start, stop = map(operator.index, value)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"subset_by_index={value!r} must be two integers, (start, stop), and static under jit."
+        ) from None
+    if not 0 <= start < stop <= n:
+        raise ValueError(
+            f"subset_by_index={value!r} is not a range of {n} eigenvalues; "
+            f"use 0 <= start < stop <= {n}."
+        )
+    return slice(start, stop)
+
+
+def _as_relative_gap(value: Any) -> float | None:
+    if value is None:
+        return None
+    if (
+        isinstance(value, jax.core.Tracer)
+        or np.ndim(value)
+        or np.asarray(value).dtype.kind not in "iuf"
+    ):
+        raise TypeError(
+            f"repeated_within={value!r} must be one real number or None, and static under jit."
+        )
+    if not 0 <= value < math.inf:
+        raise ValueError(
+            f"repeated_within={value!r} is not a gap; pass a fraction of the largest value, "
+            "such as 1e-5."
+        )
+    return float(value)
+
+
+def _as_pair(a: jax.Array, b: Any) -> tuple[jax.Array, jax.Array]:
+    """With one type and as many axes, but not broadcast: a shared `b` is factored once."""
+    b = as_matrices("b", b)
+    pairs = zip(a.shape[::-1], b.shape[::-1], strict=False)
+    if a.shape[-1] != b.shape[-1] or any(i != j and 1 not in (i, j) for i, j in pairs):
+        raise ValueError(
+            f"b has shape {b.shape} and a has shape {a.shape}; pass matrices of one size, in "
+            "batches that broadcast."
+        )
+    dtype, ndim = np.promote_types(a.dtype, b.dtype), max(a.ndim, b.ndim)
+    a, b = (jnp.expand_dims(x.astype(dtype), tuple(range(ndim - x.ndim))) for x in (a, b))
+    return a, b
+
+
+def _decompose(
+    a: Any,
+    b: Any,
+    sizes: Any,
+    subset: Any,
+    triangle: str | None,
+    vectors: bool,
+    repeated_within: Any,
+    implementation: Implementation,
+) -> list[jax.Array]:
+    check_implementation(implementation)
+    a = as_matrices("a", a)
+    wanted = None if subset is None else _as_subset(subset, a.shape[-1])
+    options: dict[str, Any] = {
+        "vectors": vectors,
+        "repeated_within": _as_relative_gap(repeated_within),
+        "implementation": implementation,
+    }
+    if b is None:
+        sizes = as_sizes(sizes, a.shape)
+        operands = [a] if sizes is None else [a, sizes]
+        results = eigendecomposition(*operands, triangle=triangle, **options)
+    else:
+        a, b = _as_pair(a, b)
+        sizes = as_sizes(sizes, jnp.broadcast_shapes(a.shape, b.shape))
+        results = generalised.solve(a, b, sizes, triangle, **options)
+    return [x[..., wanted] for x in results] if wanted else results

@@ -1,0 +1,150 @@
+"""Reverse mode at tied eigenvalues, where the cotangent tells whether there is a gradient.
+
+With G = Vᴴ V̄ and its skew part K, a pair of vectors adds K / gap to the gradient. At a tie both are
+near zero. The quotient is kept if rounding has spared it, is zero if the function can't depend on
+how the pair is turned, and is otherwise NaN.
+
+The primitive takes (dw, X, N, w, tied, V, V0), with dV = V0 X and N the tangent's part within ties.
+It returns the first two unchanged. Its transpose takes their cotangents and the same last four.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import primitives
+from jax.interpreters import ad
+
+from jaxgpuops._core import rule_primitive
+from jaxgpuops.linalg.matrices import adjoint, on_diagonal, product
+
+CONSTANTS = 4  # How many of the last operands are not linear.
+PRODUCT_ERROR = 16  # Of an entry of G, in ε times the length of its column.
+# A quotient that is this much above the rest of the gradient comes from a gap that is only noise.
+LARGEST_QUOTIENT = 16
+
+
+def _column_lengths(g: jax.Array) -> jax.Array:
+    sizes = jnp.abs(g)
+    largest = jnp.maximum(sizes.max(-2), float(jnp.finfo(g.dtype).tiny))
+    return largest * jnp.sqrt(jnp.square(sizes / largest[..., None, :]).sum(-2))
+
+
+def _may_hide_vectors(w_bar: jax.Array, lengths: jax.Array, w: jax.Array, is_tangent: bool) -> Any:
+    """Whether a pair of equal values may matter, though its vectors have no cotangent.
+
+    V f(w) Vᴴ gives them none where f is zero. That shows in the values' cotangents, or in there
+    being no other use of the vectors.
+    """
+    row, column = w_bar[..., :, None], w_bar[..., None, :]
+    no_vector, no_value = ((x == 0).all(-1)[..., None, None] for x in (lengths, w_bar))
+    hides = (row != column) | ((row != 0) & (no_vector | (w[..., None] == 0)))
+    return hides if is_tangent else hides | (no_vector & no_value)
+
+
+def _judge(
+    w_bar: jax.Array,
+    g: jax.Array,
+    w: jax.Array,
+    tied: jax.Array,
+    *_: jax.Array,
+    uses_values: bool,
+    is_tangent: bool = False,
+) -> list[jax.Array]:
+    eps = float(jnp.finfo(w.dtype).eps)
+    gaps, skew = w[..., None, :] - w[..., :, None], (g - adjoint(g)) / 2
+    lengths = _column_lengths(g)
+    pair_length = lengths[..., None, :] + lengths[..., :, None]
+    typical_entry = pair_length * lax.rsqrt(jnp.asarray(w.shape[-1], w.dtype))
+    divisors = jnp.where(gaps == 0, 1, gaps)
+    quotients = skew / divisors.astype(g.dtype)
+
+    # The norm of the gradient's other terms.
+    apart = jnp.hypot(_column_lengths(jnp.where(tied, 0, quotients)), w_bar)
+    rest = _column_lengths(apart[..., None])[..., None]
+    is_accurate = (
+        (gaps != 0)
+        & (eps * typical_entry / jnp.abs(divisors) <= eps**0.5 * rest)
+        & (jnp.abs(quotients) <= LARGEST_QUOTIENT * rest)
+    )
+    if uses_values:
+        hides_use = (gaps == 0) & _may_hide_vectors(w_bar, lengths, w, is_tangent)
+        adds_nothing = (pair_length == 0) & ~hides_use
+    else:
+        # In float32 this leaves room for a caller's products in TF32.
+        adds_nothing = jnp.abs(skew) <= 2 * eps**0.5 * typical_entry
+        # Values that are merely close would magnify the rounding of a K that is truly zero.
+        noise = jnp.minimum(PRODUCT_ERROR * eps * pair_length, eps ** (1 / 3) * jnp.abs(g))
+        g = jnp.where(~tied & (jnp.abs(skew) <= jnp.minimum(noise, noise.mT)), 0, g)
+    within_ties = jnp.where(is_accurate, quotients, np.nan)
+    return [w_bar, g, jnp.where(tied & ~on_diagonal(g) & ~adds_nothing, within_ties, 0)]
+
+
+def _tangents_of(
+    bind: Any, primals: Sequence[jax.Array], tangents: Sequence[Any], **how: Any
+) -> Any:
+    linear = map(ad.instantiate_zeros, tangents[:-CONSTANTS])
+    return bind(*linear, *primals[-CONSTANTS:], **how)
+
+
+def _forward_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any]) -> tuple[Any, Any]:
+    return judged_in_reverse(*primals), _tangents_of(judged_in_reverse, primals, tangents)
+
+
+def _judged_jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[Any], **how: Any
+) -> tuple[Any, Any]:
+    results = _judged(*primals, **how)
+    dw_bar, dg, dn_bar = _tangents_of(_judged, primals, tangents, **how | {"is_tangent": True})
+    if not how["uses_values"] and type(dv := tangents[-2]) is not ad.Zero:
+        # What was dropped from G adds nothing only so long as it turns with the vectors.
+        dropped = lax.stop_gradient(results[1] - primals[1])
+        dg += product(product(adjoint(primals[-1]), dv).conj(), dropped)
+    return results, [dw_bar, dg, dn_bar]
+
+
+def _only_linear(results: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+    pairs = zip([*results, *[None] * CONSTANTS], operands, strict=True)
+    return [result if ad.is_undefined_primal(x) else None for result, x in pairs]
+
+
+def _forward_transpose(cotangents: Sequence[Any], *operands: Any) -> list[Any]:
+    w_bar, g = cotangents
+    if type(g) is ad.Zero:
+        return _only_linear([w_bar, None, None], operands)
+    uses_values = type(w_bar) is not ad.Zero
+    results = _judged(
+        ad.instantiate_zeros(w_bar), g, *operands[-CONSTANTS:], uses_values=uses_values
+    )
+    return _only_linear([results[0] if uses_values else None, *results[1:]], operands)
+
+
+def _judged_transpose(cotangents: Sequence[Any], *operands: Any, **_: Any) -> list[Any]:
+    linear = map(ad.instantiate_zeros, cotangents)
+    return _only_linear(judged_in_reverse(*linear, *operands[-CONSTANTS:]), operands)
+
+
+def _drop_unused_vectors(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+    """Or else a gradient of the values alone would solve for the vectors' too, on zeros."""
+    count = len(equation.invars)
+    if used[1]:
+        return [True] * count, equation
+    of_values = equation.replace(
+        primitive=primitives.copy_p, invars=equation.invars[:1], outvars=equation.outvars[:1]
+    )
+    return [used[0]] + [False] * (count - 1), of_values if used[0] else None
+
+
+def _first_two(dw: Any, x: Any, *_: Any) -> list[Any]:
+    return [dw, x]
+
+
+judged_in_reverse = rule_primitive.define(
+    "eigh_tangents", _first_two, _first_two, _forward_jvp, _forward_transpose, _drop_unused_vectors
+)
+_judged = rule_primitive.define(
+    "eigh_cotangents", _judge, lambda w, g, *_, **__: [w, g, g], _judged_jvp, _judged_transpose
+)

@@ -1,0 +1,179 @@
+"""The derivative of an eigendecomposition: the true one, or NaN where tied values have none.
+
+Tied values form blocks, and the vectors of a block are followed as a basis of its subspace, which
+is smooth. That is all that a simple value or its vector needs, to any order. The vectors' turning
+within a block is left to `cotangents` in reverse mode, and is otherwise `undefined`.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgpuops.linalg.eigen import cotangents, ties
+from jaxgpuops.linalg.eigen.undefined import undefined
+from jaxgpuops.linalg.matrices import (
+    adjoint,
+    hermitian,
+    is_largest,
+    leading_square,
+    leading_values,
+    on_diagonal,
+    product,
+    spectral_radius,
+)
+
+Pair = tuple[jax.Array, jax.Array]
+
+
+def _joined(pair: Pair) -> jax.Array:
+    """JAX can't transpose a solve for two arrays if one of them is a constant zero."""
+    return jnp.concatenate(pair, -2)
+
+
+def _halves(both: jax.Array) -> Pair:
+    upper, lower = lax.split(both, [both.shape[-1]] * 2, both.ndim - 2)
+    return upper, lower
+
+
+def _mixing(
+    a: jax.Array, moved: jax.Array, v: jax.Array, w0: jax.Array, v0: jax.Array, blocks: jax.Array
+) -> Pair:
+    """X and N with dV = V0 X and dM = N, where A V = V M, M is in blocks, and `moved` is dA V.
+
+    In value V is V0 and M is diag(w0), so the solution is a division. Solving implicitly keeps the
+    higher derivatives, and in the fixed basis V0 no vector's depend on the gaps between others.
+    """
+    gaps = (w0[..., None, :] - w0[..., :, None]).astype(v.dtype)
+    divisors = jnp.where(blocks, 1, gaps)
+    m = jnp.where(blocks, product(adjoint(v), product(a, v)), 0)
+    fixed_a, overlap = product(adjoint(v0), product(a, v0)), product(adjoint(v0), v)
+
+    def equations(x: jax.Array, n: jax.Array) -> Pair:
+        change = product(x, m) - product(fixed_a, x) + product(overlap, jnp.where(blocks, n, 0))
+        return change, jnp.where(blocks, product(adjoint(overlap), x), n)
+
+    def solve(change: jax.Array, turn: jax.Array) -> Pair:
+        x = jnp.where(blocks, turn, change / divisors)
+        return x, jnp.where(blocks, change - turn * gaps, turn)
+
+    def solve_transposed(x: jax.Array, n: jax.Array) -> Pair:
+        return jnp.where(blocks, n, x / divisors), jnp.where(blocks, x - n * gaps, n)
+
+    change = product(adjoint(v0), moved)
+    solution = lax.custom_linear_solve(
+        lambda both: _joined(equations(*_halves(both))),
+        _joined((change, jnp.zeros_like(change))),
+        lambda _, both: _joined(solve(*_halves(both))),
+        lambda _, both: _joined(solve_transposed(*_halves(both))),
+    )
+    return _halves(solution)
+
+
+def _value_tangents(v: jax.Array, moved: jax.Array) -> jax.Array:
+    return (v.conj() * moved).sum(-2).real
+
+
+def _vector_tangents(v: jax.Array, v0: jax.Array, x: jax.Array) -> jax.Array:
+    dv = product(v0, x)
+    if not jnp.iscomplexobj(v):
+        return dv
+    # Turns each vector's phase so that its largest entry stays real. Among entries of one size,
+    # that is the one with the largest real part.
+    pivots = is_largest(v0.real)
+    drift, size = (jnp.where(pivots, y, 0).sum(-2, keepdims=True) for y in (dv.imag, v.real))
+    return dv - v * (drift / jnp.where(size == 0, 1, size)).astype(v.dtype) * 1j
+
+
+@jax.custom_jvp
+def _followed(a: jax.Array, w0: jax.Array, v0: jax.Array, blocks: jax.Array) -> Pair:
+    """(w0, v0) as a smooth function of `a`, in which the vectors of a block don't mix."""
+    return w0, v0
+
+
+@_followed.defjvp
+def _followed_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any]) -> tuple[Pair, Pair]:
+    a, w0, v0, blocks = primals
+    w, v = _followed(*primals)
+    moved = product(tangents[0], v)
+    x, _ = _mixing(a, moved, v, w0, v0, blocks)
+    return (w, v), (_value_tangents(v, moved), _vector_tangents(v, v0, x))
+
+
+class Ties(NamedTuple):
+    columns: jax.Array  # Whether each value is tied to another.
+    coupling: jax.Array  # The tangent, between tied vectors.
+    moved: jax.Array  # dA V.
+    watched: jax.Array  # A V0, whose derivative tells which vectors an outer derivative disturbs.
+
+
+class Motion(NamedTuple):
+    """A decomposition and its tangents, with no NaN yet.
+
+    Do any product with the vectors before `finished`, or its transpose would spread their NaN.
+    """
+
+    w: jax.Array
+    v: jax.Array
+    dw: jax.Array
+    dv: jax.Array
+    ties: Ties | None  # None if the caller has vouched for them.
+
+    def finished(self, sizes: jax.Array | None, vectors: bool) -> tuple[list[Any], list[Any]]:
+        """The results and their tangents: of the values, and then of the vectors if asked."""
+        w, v, dw, dv, tied = self
+        if tied is not None:
+            # A tied value has only a first derivative, so an outer one finds NaN.
+            in_result = undefined(tied.columns, tied.watched, when="moved")
+            in_tangent = undefined(tied.columns, tied.moved, tied.watched, when="moved")
+            w, v = w - in_result[..., 0, :].real, v - in_result
+            dw -= in_tangent[..., 0, :].real
+            dv -= undefined(tied.columns, tied.coupling, when="forward")
+        count = 1 + vectors
+        return [w, v][:count], [leading_values(dw, sizes), leading_square(dv, sizes)][:count]
+
+
+def motion(
+    a: jax.Array,
+    da: jax.Array,
+    solution: Pair,
+    tied: jax.Array,
+    sizes: jax.Array | None,
+    repeated_within: float | None,
+) -> Motion:
+    """`a` and `da` are Hermitian, and zero past the sizes. The rest must have no derivatives."""
+    (w0, v0), blocks = solution, tied
+    if repeated_within is not None:
+        reach = repeated_within * spectral_radius(w0)[..., None, None]
+        blocks |= jnp.abs(w0[..., None, :] - w0[..., :, None]) <= reach
+    # The padding is zero, so it mixes with nothing, and may equal a real value.
+    blocks = leading_square(blocks, sizes, True)
+    w, v = _followed(a, w0, v0, blocks)
+    moved = product(da, v)
+    dw, (x, n) = _value_tangents(v, moved), _mixing(a, moved, v, w0, v0, blocks)
+    if repeated_within is not None:
+        return Motion(w, v, dw, _vector_tangents(v, v0, x), None)
+    dw, x = cotangents.judged_in_reverse(dw, x, n, w0, tied, v, v0)
+    tied &= ~on_diagonal(v0)
+    found = Ties(tied.any(-2), jnp.where(tied, n, 0), moved, product(a, v0))
+    return Motion(w, v, dw, _vector_tangents(v, v0, x), found)
+
+
+@functools.partial(jax.jit, static_argnames=("triangle", "vectors", "repeated_within"))
+def jvp(
+    a: jax.Array,
+    da: jax.Array,
+    solution: Pair,
+    sizes: jax.Array | None = None,
+    *,
+    triangle: str | None,
+    vectors: bool,
+    repeated_within: float | None,
+) -> tuple[list[jax.Array], list[jax.Array | None]]:
+    """Of the ordinary problem, given its solution at `stop_gradient(a)`."""
+    a, da = (leading_square(hermitian(x, triangle), sizes) for x in (a, da))
+    tied = ties.tied_pairs(*solution, sizes, lax.stop_gradient(a))
+    return motion(a, da, solution, tied, sizes, repeated_within).finished(sizes, vectors)

@@ -1,0 +1,72 @@
+"""Eigendecomposition by `lax.linalg.eigh`, with this project's scaling, signs and NaN handling."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgpuops.linalg.matrices import (
+    hermitian,
+    leading_square,
+    leading_values,
+    on_diagonal,
+    with_positive_pivots,
+)
+
+# For one call of cuSOLVER, which fails to size its workspace for 2.1 million 2 x 2 matrices, or for
+# a million of 32 x 32.
+LARGEST_BATCH = 2**20
+MOST_ENTRIES = 2**28
+
+
+def eigh(
+    a: jax.Array, sizes: jax.Array | None = None, *, triangle: str | None, vectors: bool, **_: Any
+) -> list[jax.Array]:
+    if 0 in a.shape:
+        return [jnp.zeros(a.shape[:-1], a.real.dtype), a][: 1 + vectors]
+    a = leading_square(hermitian(a, triangle) if triangle else a, sizes)
+    # Scaling by a power of two is exact, and keeps the solver from overflow and underflow.
+    info = jnp.finfo(a.dtype)
+    finite = jnp.isfinite(a).all((-2, -1), keepdims=True)
+    a = jnp.where(finite, a, 0)
+    largest = jnp.maximum(jnp.abs(a.real), jnp.abs(a.imag)).max((-2, -1), keepdims=True)
+    exponent = jnp.clip(jnp.frexp(largest)[1], info.minexp, -info.minexp)
+    up, down = (_power_of_two(e, largest.dtype) for e in (exponent, -exponent))
+    a = hermitian(a * down, None)
+    if sizes is not None:
+        # The padding's values lie above the spectrum, so they sort last.
+        above = 1 + 1.25 * jnp.linalg.matrix_norm(a, keepdims=True)
+        a = leading_square(a, sizes, jnp.where(on_diagonal(a), above, 0).astype(a.dtype))
+    v, w = _solve(a)
+
+    w = leading_values(jnp.where(finite[..., 0], w * up[..., 0], np.nan), sizes)
+    if not vectors:
+        return [w]
+    return [w, leading_square(jnp.where(finite, with_positive_pivots(v), np.nan), sizes)]
+
+
+def _part_size(a: Any) -> int:
+    return min(LARGEST_BATCH, MOST_ENTRIES // a.shape[-1] ** 2 or 1)
+
+
+def solves_in_parts(a: Any) -> bool:
+    return isinstance(a.size, int) and math.prod(a.shape[:-2]) > _part_size(a)
+
+
+def _solve(a: jax.Array) -> tuple[jax.Array, jax.Array]:
+    solve = functools.partial(lax.linalg.eigh, symmetrize_input=False)
+    if not solves_in_parts(a):
+        return solve(a)
+    v, w = lax.map(solve, a.reshape(-1, *a.shape[-2:]), batch_size=_part_size(a))
+    return v.reshape(a.shape), w.reshape(a.shape[:-1])
+
+
+def _power_of_two(exponent: jax.Array, dtype: np.dtype) -> jax.Array:
+    """From its bits, because pow and exp2 need not be exact."""
+    info = jnp.finfo(dtype)
+    field = exponent.astype(f"int{info.bits}") + (info.maxexp - 1)
+    return lax.bitcast_convert_type(field << info.nmant, dtype)

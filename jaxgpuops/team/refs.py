@@ -1,0 +1,145 @@
+"""The memory that a body sees, and the checks on each access to it."""
+
+import dataclasses
+import math
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import source_info_util
+
+from jaxgpuops._core.arguments import as_array, as_fill, as_result_type, checked_kind
+from pallas_kernels.team.compiler.calls import call
+
+source_info_util.register_exclusion(__file__)  # So that an error names the user's line.
+
+
+@dataclasses.dataclass(frozen=True)
+class Ref:
+    """An input, an output or a scratch buffer. `member.load` and `member.store` access it."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    writable: bool
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def __getitem__(self, index: Any) -> NoReturn:
+        raise TypeError(f"{self.name} is a ref; read it with member.load({self.name}, flat_index).")
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise TypeError(
+            f"{self.name} is a ref; write it with member.store({self.name}, flat_index, value)."
+        )
+
+
+def _check_fits(name: str, value: Any, dtype: np.dtype, mend: str) -> None:
+    numbers, limits = np.asarray(value), np.iinfo(dtype)
+    for number in map(int, (numbers.min(initial=0), numbers.max(initial=0))):
+        if not limits.min <= number <= limits.max:
+            raise ValueError(
+                f"{name} has the value {number}, which doesn't fit in {dtype}; {mend}."
+            )
+
+
+def as_integers(name: str, value: Any) -> jax.Array:
+    """As int32 or int64. A traced unsigned value that doesn't fit becomes negative."""
+    mend = "use a smaller one" + (
+        "" if jax.config.jax_enable_x64 else ", or turn on jax_enable_x64"
+    )
+    known = [x for x in jax.tree.leaves(value) if _is_known_integer(x)]
+    for leaf in known:
+        _check_fits(name, leaf, as_result_type(np.int64), mend)
+    array = as_array(name, value)
+    if not jnp.issubdtype(array.dtype, np.integer):
+        raise TypeError(f"{name} has dtype {array.dtype}; pass integers.")
+    wide = array.dtype.itemsize == 8 or any(int(np.max(x, initial=0)) >= 2**31 for x in known)
+    return array.astype(np.int64 if wide else np.int32)
+
+
+def _is_known_integer(x: Any) -> bool:
+    if isinstance(x, np.generic | np.ndarray | jax.Array) and not isinstance(x, jax.core.Tracer):
+        return jnp.issubdtype(x.dtype, np.integer)
+    return isinstance(x, int)
+
+
+def or_missing(missing: jax.Array, x: jax.Array) -> jax.Array:
+    """Where there is no right value, what `jnp.take` gives: NaN, or an extreme integer."""
+    if jnp.issubdtype(x.dtype, np.integer):
+        limits = np.iinfo(x.dtype)
+        fill: Any = limits.min or limits.max
+    else:
+        fill = True if x.dtype == np.bool_ else np.nan
+    return jnp.where(missing, np.array(fill, x.dtype), x)
+
+
+def as_flags(name: str, value: Any) -> jax.Array:
+    array = as_array(name, value)
+    if array.dtype != np.bool_:
+        raise TypeError(f"{name} has dtype {array.dtype}; pass bools, such as a comparison.")
+    return array
+
+
+def _places(ref: Any, index: Any, mask: Any, **others: jax.Array) -> list[jax.Array]:
+    """The index, the mask and the others, in one shape."""
+    if not isinstance(ref, Ref):
+        raise TypeError(
+            f"ref has type {type(ref).__name__}; pass one of the body's own arguments, or "
+            "member.scratch[name]."
+        )
+    if isinstance(index, tuple):
+        raise TypeError(
+            f"index is a tuple, but {ref.name} of shape {ref.shape} takes a flat index; pass one "
+            "such as row * columns + column."
+        )
+    index = as_integers("index", index)
+    if ref.size > np.iinfo(index.dtype).max:
+        raise ValueError(
+            f"index has dtype int32, which can't reach all {ref.size} elements of {ref.name}; turn "
+            "on jax_enable_x64, which makes the ranks int64, and compute it from those."
+        )
+    arrays = {"index": index, "mask": as_flags("mask", True if mask is None else mask), **others}
+    try:
+        return list(jnp.broadcast_arrays(*arrays.values()))
+    except (TypeError, ValueError):
+        shapes = ", ".join(f"{name} has shape {x.shape}" for name, x in arrays.items())
+        raise ValueError(f"In an access to {ref.name}, {shapes}; make them broadcast.") from None
+
+
+def load(ref: Ref, index: Any, mask: Any) -> jax.Array:
+    index, mask = _places(ref, index, mask)
+    (value,) = call("load", [index, mask], [jax.ShapeDtypeStruct(index.shape, ref.dtype)], ref.name)
+    # A GPU skips a load out of bounds, and its zero would pass for data.
+    return or_missing(mask & ((index < 0) | (index >= ref.size)), value)
+
+
+def store(ref: Ref, index: Any, value: Any, mask: Any) -> None:
+    shape = _places(ref, index, mask)[0].shape
+    if isinstance(value, int):  # It must fit the ref's type, and need not fit int32.
+        value = as_fill(value, ref.dtype, "value")
+    elif _is_known_integer(value) and value.itemsize == 8 and ref.dtype != np.bool_:
+        if ref.dtype.kind in "iu":
+            _check_fits("value", value, ref.dtype, f"give {ref.name} a wider type")
+        value = value.astype(ref.dtype)  # Before JAX narrows it.
+    index, mask, value = _places(ref, index, mask, value=as_array("value", value))
+    if not ref.writable:
+        raise TypeError(f"{ref.name} is an input, and read-only; store to an output or to scratch.")
+    if index.shape != shape:
+        raise ValueError(
+            f"value has shape {index.shape} and index has shape {shape}, so several values would "
+            f"go to one place of {ref.name}; pass an index for each."
+        )
+    if checked_kind("value", value.dtype) > checked_kind(ref.name, ref.dtype):
+        raise TypeError(
+            f"value has dtype {value.dtype}, which {ref.name} of {ref.dtype} can't hold; "
+            "convert it with astype."
+        )
+    call("store", [index, mask, value.astype(ref.dtype)], detail=ref.name)

@@ -1,1 +1,0 @@
-"""Users' own kernels. `jaxgpuops.team` is the public face of this package."""

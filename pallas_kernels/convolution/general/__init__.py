@@ -1,0 +1,1 @@
+"""The kernels for any layer, which multiply on the CUDA cores."""

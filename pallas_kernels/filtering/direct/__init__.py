@@ -1,0 +1,1 @@
+"""Correlation by direct sums, with a filter of any shape."""

@@ -1,0 +1,264 @@
+"""Turns a body's jaxpr into a block of steps, or says which function a lane can't run.
+
+Shapes, calls and complex numbers end here. A value becomes its parts: one flat variable, or two.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import source_info_util
+from jax.extend.core import Literal
+
+from pallas_kernels import team
+from pallas_kernels.team.arithmetic import FUNCTIONS
+from pallas_kernels.team.compiler.calls import member_call
+from pallas_kernels.team.compiler.moves import MOVES
+from pallas_kernels.team.compiler.program import Block, Step, Variable, Variables
+from pallas_kernels.team.compiler.rewrites import COMPLEX_REWRITES, REWRITES
+
+Parts = Variables
+
+LONGEST_VALUE = 4096  # A lane has 255 registers. Far past that, a kernel takes minutes to compile.
+_CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
+
+
+def _flat(values: Sequence[Parts]) -> Variables:
+    return tuple(itertools.chain(*values))
+
+
+class Translator:
+    def __init__(self) -> None:
+        self._numbers = itertools.count()
+        self._steps: list[Step] = []
+        self._source: Any = None  # The equation that the user wrote, not one inside it.
+
+    def body(
+        self, jaxpr: Any, constants: Sequence[Any], load: Callable[[Any], str | None]
+    ) -> Block:
+        """`load` names the input that holds a constant, if it is traced and so not known here."""
+
+        def constant(value: Any) -> Parts:
+            if not (name := load(value)):
+                return self._constant(value, value.dtype)
+            indices = np.arange(value.size, dtype=np.int32)
+            parts = self._new(value)
+            self._add("load", self._constant(indices, indices.dtype), parts, name)
+            return parts
+
+        avals = [v.aval for v in jaxpr.invars]
+        return self._block(avals, lambda *ranks: self._run(jaxpr, map(constant, constants), ranks))
+
+    def _refuse(self, problem: str, mend: str) -> TypeError:
+        if self._source is None:
+            return TypeError(f"A team body uses {problem}; {mend}.")
+        name = self._source.params.get("name", self._source.primitive.name)
+        where = source_info_util.summarize(self._source.source_info)
+        return TypeError(f"A team body can't run `{name}` at {where}: it uses {problem}; {mend}.")
+
+    def _check_type(self, dtype: Any) -> None:
+        # By its scalar type, since a dtype whose byte order was swapped is never built in.
+        is_number = isinstance(dtype, np.dtype) and dtype.kind in "biufc"
+        is_plain = is_number and np.dtype(dtype.type).isbuiltin == 1
+        if not is_plain and dtype != jnp.bfloat16:
+            raise self._refuse(
+                f"values of dtype {dtype}",
+                "use bool, integers of 8 bits or more, floats of 16 or more, or complex numbers",
+            )
+
+    def _new(self, aval: Any) -> Parts:
+        self._check_type(aval.dtype)
+        if aval.size > LONGEST_VALUE:
+            raise self._refuse(
+                f"an array of shape {aval.shape}, and a thread may hold {LONGEST_VALUE} elements",
+                "pass it as an input or keep it in scratch, and load a part at a time",
+            )
+        count, dtype = 1 + team.is_complex(aval.dtype), team.part_type(aval.dtype)
+        return tuple(Variable(next(self._numbers), aval.size, dtype) for _ in range(count))
+
+    def _add(
+        self, kind: str, inputs: Variables, outputs: Variables, detail: Any, *blocks: Block
+    ) -> None:
+        source = self._source and self._source.source_info
+        self._steps.append(Step(kind, inputs, outputs, detail, blocks, source))
+
+    def _block(self, avals: Sequence[Any], function: Callable[..., Sequence[Parts]]) -> Block:
+        outer, self._steps = self._steps, []
+        parameters = list(map(self._new, avals))
+        results = function(*parameters)
+        steps, self._steps = self._steps, outer
+        return Block(_flat(parameters), tuple(steps), _flat(results))
+
+    def _constant(self, value: Any, dtype: np.dtype) -> Parts:
+        parts = self._new(jax.ShapeDtypeStruct(np.shape(value), dtype))
+        value = np.asarray(value).astype(dtype)
+        for part, numbers in zip(parts, (value.real, value.imag), strict=False):
+            self._add("constant", (), (part,), numbers.tobytes())
+        return parts
+
+    def _take(self, sources: Sequence[Parts], places: np.ndarray) -> Parts:
+        """The elements at these places, counted through all the sources."""
+
+        def take(*variables: Variable) -> Variable:
+            variables = tuple(v for v in variables if v.size) or variables
+            if len(variables) == 1 and np.array_equal(places.flat, range(variables[0].size)):
+                return variables[0]
+            (taken,) = self._new(jax.ShapeDtypeStruct(places.shape, variables[0].dtype))
+            self._add("take", variables, (taken,), tuple(places.ravel().tolist()))
+            return taken
+
+        return tuple(itertools.starmap(take, zip(*sources, strict=True)))
+
+    def _broadcast(self, value: Parts, aval: Any, shape: Sequence[int]) -> Parts:
+        return self._take([value], np.broadcast_to(np.arange(aval.size).reshape(aval.shape), shape))
+
+    def _run(self, jaxpr: Any, constants: Any, arguments: Sequence[Parts]) -> list[Parts]:
+        known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
+
+        def read(v: Any) -> Parts:
+            aval = v.aval
+            return self._constant(v.val, aval.dtype) if isinstance(v, Literal) else known[v]
+
+        for equation in jaxpr.eqns:
+            with self._blaming(equation):
+                results = self._equation(equation, list(map(read, equation.invars)))
+            known.update(zip(equation.outvars, results, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    @contextlib.contextmanager
+    def _blaming(self, equation: Any) -> Iterator[None]:
+        outer = self._source
+        if outer is None or outer.primitive.name in ("while", "cond", "scan", "member"):
+            self._source = equation
+        yield
+        self._source = outer
+
+    def _call(self, closed: Any, arguments: Sequence[Parts]) -> list[Parts]:
+        jaxpr = getattr(closed, "jaxpr", closed)  # Before JAX 0.11, some are closed and some not.
+        pairs = zip(getattr(closed, "consts", ()), jaxpr.constvars, strict=True)
+        return self._run(jaxpr, [self._constant(x, v.aval.dtype) for x, v in pairs], arguments)
+
+    def _equation(self, equation: Any, inputs: list[Parts]) -> Sequence[Parts]:
+        name, params = equation.primitive.name, equation.params
+        avals, results = ([v.aval for v in vs] for vs in (equation.invars, equation.outvars))
+        for result in results:
+            self._check_type(result.dtype)
+        if not equation.effects and not any(aval.size for aval in results):
+            return list(map(self._new, results))
+        if equation.primitive is member_call:
+            return self._member_call(inputs, **params)
+        if name in _CALLS:
+            return self._call(params.get("jaxpr") or params["call_jaxpr"], inputs)
+        if name == "call_hi_primitive":  # A function, such as searchsorted, that JAX expands late.
+            expand = equation.primitive.to_lojax
+            return self._rewritten(lambda *xs: expand(*xs, **params), inputs, avals)
+        if name == "while":
+            return self._while(inputs, results, **params)
+        if name == "cond":
+            return self._cond(inputs, results, params["branches"])
+        if name in MOVES:
+            return self._move(name, inputs, avals, params)
+        if name == "iota":
+            places = np.indices(results[0].shape)[params["dimension"]]
+            return [self._constant(places, results[0].dtype)]
+        if name in ("real", "imag"):
+            return [(inputs[0][name == "imag"],)]
+        if name == "complex":
+            shapes = [results[0].shape] * 2
+            return [_flat(list(map(self._broadcast, inputs, avals, shapes)))]
+        if name == "select_n" and avals[0].dtype == np.bool_ and len(inputs) == 3:
+            return [self._elementwise("select", inputs, avals, results[0])]
+        is_complex = any(team.is_complex(aval.dtype) for aval in (*avals, *results))
+        if rewrite := (is_complex and COMPLEX_REWRITES.get(name)) or REWRITES.get(name):
+            with contextlib.suppress(NotImplementedError):
+                return self._rewritten(lambda *xs: rewrite(*xs, **params), inputs, avals)
+        keeps_bits = name != "bitcast_convert_type" or avals[0].shape == results[0].shape
+        if name in FUNCTIONS and not is_complex and keeps_bits:
+            if params.get("rounding_method") == lax.RoundingMethod.TO_NEAREST_EVEN:
+                name = "round_to_even"
+            return [self._elementwise(name, inputs, avals, results[0])]
+        raise self._refuse(
+            f"`{name}`{' of complex numbers' * is_complex}, which has no GPU code for one thread",
+            "call it outside the kernel, or write it with elementwise functions",
+        )
+
+    def _rewritten(self, function: Callable[..., Any], inputs: Any, avals: Any) -> list[Parts]:
+        with team.kernel_settings():
+            closed = jax.make_jaxpr(function)(
+                *(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in avals)
+            )
+        return self._call(closed, inputs)
+
+    def _move(self, name: str, inputs: list[Parts], avals: Any, params: Any) -> Sequence[Parts]:
+        if MOVES[name] is MOVES["copy"]:
+            return inputs
+        ends = np.cumsum([aval.size for aval in avals])
+        places = [
+            np.arange(e - a.size, e).reshape(a.shape) for a, e in zip(avals, ends, strict=True)
+        ]
+        return [self._take(inputs, np.asarray(p)) for p in MOVES[name](*places, **params)]
+
+    def _elementwise(
+        self, function: str, inputs: Sequence[Parts], avals: Any, result: Any
+    ) -> Parts:
+        operands = [
+            x
+            if aval.size == 1 < max(a.size for a in avals)
+            else self._broadcast(x, aval, result.shape)
+            for x, aval in zip(inputs, avals, strict=True)
+        ]
+        if function in ("mul", "pow"):  # Their operands may have other types than their result.
+            for i, (part,) in enumerate(operands):
+                if part.dtype != result.dtype:
+                    operands[i] = self._new(jax.ShapeDtypeStruct((part.size,), result.dtype))
+                    self._add("compute", (part,), operands[i], "convert_element_type")
+        parts = self._new(result)
+        for i, part in enumerate(parts):
+            self._add("compute", tuple(x[i % len(x)] for x in operands), (part,), function)
+        return parts
+
+    def _while(
+        self,
+        inputs: list[Parts],
+        avals: Any,
+        *,
+        cond_nconsts: int,
+        body_nconsts: int,
+        **jaxprs: Any,
+    ) -> list[Parts]:
+        first = cond_nconsts + body_nconsts
+        tested, used = inputs[:cond_nconsts], inputs[cond_nconsts:first]
+        if any(aval.shape for aval in jaxprs["cond_jaxpr"].out_avals):
+            raise self._refuse("a loop under vmap", "write a loop with one condition")
+        blocks = (
+            self._block(avals, lambda *state: self._call(jaxprs["cond_jaxpr"], [*tested, *state])),
+            self._block(avals, lambda *state: self._call(jaxprs["body_jaxpr"], [*used, *state])),
+        )
+        outputs = list(map(self._new, avals))
+        self._add("loop", _flat(inputs[first:]), _flat(outputs), None, *blocks)
+        return outputs
+
+    def _cond(self, inputs: list[Parts], avals: Any, branches: Sequence[Any]) -> list[Parts]:
+        blocks = tuple(self._block([], lambda b=b: self._call(b, inputs[1:])) for b in branches)
+        outputs = list(map(self._new, avals))
+        self._add("switch", inputs[0], _flat(outputs), None, *blocks)
+        return outputs
+
+    def _member_call(
+        self, inputs: list[Parts], *, kind: str, results: Any, detail: Any, join: Any
+    ) -> list[Parts]:
+        blocks = []
+        if join:
+            own = len(inputs) - len(join.jaxpr.constvars)
+            inputs, constants = inputs[:own], inputs[own:]
+            blocks.append(
+                self._block(results * 2, lambda *ab: self._run(join.jaxpr, constants, ab))
+            )
+        outputs = list(map(self._new, results))
+        self._add(kind, _flat(inputs), _flat(outputs), detail, *blocks)
+        return outputs

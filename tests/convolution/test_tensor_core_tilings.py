@@ -1,0 +1,146 @@
+"""The tensor-core kernels under random tilings, on a model of Hopper and on the GPU."""
+
+import jax
+import numpy as np
+import pytest
+
+from pallas_kernels import team
+from pallas_kernels.convolution.tensor_core import weight_gradient
+from pallas_kernels.team.hopper import ring
+from tests.support import hopper_model
+from tests.support.dense_cases import (
+    ROLES,
+    as_function,
+    exact_pass,
+    on_hopper,
+    random_pass,
+    random_plan,
+    square,
+)
+from tests.support.helpers import assert_same, launches
+
+
+@pytest.fixture
+def model(monkeypatch):
+    monkeypatch.setattr(team, "launch", hopper_model.launch)
+    monkeypatch.setattr(weight_gradient, "add_up", lambda x, dtype, _: x.sum(0).astype(dtype))
+
+
+def on_the_gpu(f, operands):
+    with team.kernel_settings():
+        lowered = jax.jit(f).lower(*operands)
+        assert launches(lowered)[0]
+        return np.asarray(lowered.compile()(*operands))
+
+
+@pytest.fixture(params=["model", pytest.param("gpu", marks=[pytest.mark.gpu, on_hopper])])
+def compute(request):
+    """Runs a pass by this plan, or else by the best for a few SMs."""
+    if request.param == "model":
+        request.getfixturevalue("model")
+
+    def run(case, chosen=None):
+        f, operands = as_function(case, chosen or random_plan(np.random.default_rng(0), case, 1))
+        return on_the_gpu(f, operands) if request.param == "gpu" else np.asarray(f(*operands))
+
+    return run
+
+
+def check_on_the_model(seed, role):
+    rng = np.random.default_rng([seed, ROLES.index(role)])
+    case, expected = random_pass(rng, role)
+    f, operands = as_function(case, random_plan(rng, case, 20))
+    assert_same(f(*operands), expected)
+
+
+@pytest.mark.parametrize("role", ROLES)
+@pytest.mark.parametrize("seed", range(20))
+def test_on_the_model(seed, role, model):
+    check_on_the_model(seed, role)
+
+
+def test_the_model_notices_a_shifted_operand(model, monkeypatch):
+    read = ring.Ring.read
+    monkeypatch.setattr(ring.Ring, "read", lambda *args: read(*args) + team.ROW_BYTES)
+    with pytest.raises(AssertionError):
+        check_on_the_model(0, "y")
+
+
+@on_hopper
+@pytest.mark.gpu
+@pytest.mark.races
+@pytest.mark.parametrize("role", ROLES)
+@pytest.mark.parametrize("seed", range(100, 140))
+def test_on_the_gpu(seed, role):
+    rng = np.random.default_rng([seed, ROLES.index(role)])
+    case, expected = random_pass(rng, role)
+    f, operands = as_function(case, random_plan(rng, case, 300))
+    assert_same(on_the_gpu(f, operands), expected)
+
+
+LAYERS = {
+    "plain": square(2, 6, 40, 72, 3),
+    "strided": square(2, 9, 32, 16, 3, stride=2),
+    "folded": square(2, 9, 3, 24, 3),
+}
+
+
+def positive_factors(role, layer):
+    shapes = {"x": layer.x_shape, "w": layer.w_shape, "y": layer.y_shape}
+    rng = np.random.default_rng(0)
+    return [rng.uniform(0.5, 2, s).astype(np.float32) for name, s in shapes.items() if name != role]
+
+
+@pytest.mark.parametrize("role", ROLES)
+@pytest.mark.parametrize("name", LAYERS)
+def test_tf32_rounds_both_factors_to_nearest(name, role, compute):
+    """Cutting either one off would make the mean error -3.5e-4."""
+    case, expected = exact_pass(role, LAYERS[name], *positive_factors(role, LAYERS[name]))
+    errors = compute(case) / expected - 1
+    assert abs(errors.mean()) < 1e-4
+    assert abs(errors).max() < 2**-10
+
+
+@pytest.mark.parametrize("role", ROLES)
+@pytest.mark.parametrize("factor", [0, 1])
+def test_tf32_keeps_every_nan_and_infinity(factor, role, compute):
+    """Cutting makes the first NaNs infinite, and a careless rounding makes the last ones zero."""
+    layer = square(2, 6, 16, 24, 1)
+    for bits in 0x7F800001, 0xFF800FFF, 0x7F801000, 0x7F800000, 0xFF800000, 2**31 - 1, 2**32 - 1:
+        factors = positive_factors(role, layer)
+        factors[factor].view(np.uint32).flat[21] = bits
+        case, expected = exact_pass(role, layer, *factors)
+        assert not np.isfinite(expected).all()
+        np.testing.assert_allclose(compute(case), expected, 2**-10)
+
+
+def test_tf32_rounds_ties_to_even_and_overflows_as_cudnn_does(compute):
+    largest = np.finfo(np.float32).max
+    given = [1 + 2**-11, 1 + 3 * 2**-11, -1 - 2**-11 - 2**-23, 3.4e38, largest, -largest]
+    rounded = [1, 1 + 2**-9, -1 - 2**-10, (2 - 2**-9) * 2.0**127, np.inf, -np.inf]
+    layer = square(1, len(given), 8, 8, 1, rank=1)
+    x = np.zeros(layer.x_shape, np.float32)
+    x[0, :, 0] = given
+    case, _ = exact_pass("y", layer, x, np.ones(layer.w_shape, np.float32))
+    assert_same(compute(case)[0, :, 0], np.float32(rounded))
+
+
+def test_the_model_notices_a_stage_freed_with_no_fence(model, monkeypatch):
+    layer = square(16, 9, 32, 16, 3)
+    case, _ = exact_pass("w", layer, *positive_factors("w", layer))
+    f, operands = as_function(case, random_plan(np.random.default_rng(0), case, 1))
+    f(*operands)
+    monkeypatch.setattr(hopper_model.Warp, "publish_shared", lambda _: None)
+    with pytest.raises(AssertionError, match="no fence"):
+        f(*operands)
+
+
+@pytest.mark.parametrize("seed", range(200, 216))
+def test_a_nan_reaches_only_the_taps_that_meet_it(seed, compute):
+    rng = np.random.default_rng(seed)
+    while True:
+        case, expected = random_pass(rng, "w", spoiled=True)
+        chosen = random_plan(rng, case, 300)
+        if seed % 4 == 0 or any(chosen.tiling.overlaps):
+            break
+    assert_same(compute(case, chosen).astype(np.float32), expected.astype(np.float32))

@@ -1,0 +1,214 @@
+"""Below its limits an operation's program and memory stay in proportion. Past them it refuses."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxgpuops as jgo
+from jaxgpuops.convolution import reference
+from jaxgpuops.filtering import boundary
+from tests.support.helpers import assert_same, launches, much_memory, whole_numbers
+from tests.support.offline import CAN_COMPILE, compile_for_gpu
+
+compiles = pytest.mark.skipif(not CAN_COMPILE, reason="needs JAX's CUDA plugin, which is for Linux")
+
+
+def specs(*shapes, dtype="float32"):
+    return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+
+
+def lowered(f, *shapes, implementation="pallas", **options):
+    f = jax.jit(functools.partial(f, implementation=implementation, **options))
+    return f.trace(*specs(*shapes)).lower(lowering_platforms=("cuda",))
+
+
+def kernels(f, *shapes, dtype="float32", **options):
+    steps = jgo.explain(f, *specs(*shapes, dtype=dtype), device="H100", **options)
+    return [step.kernel for step in steps]
+
+
+def gradient_in_x(f):
+    """For the result as its own cotangent."""
+
+    def gradient(x, *filters, **options):
+        y, pull_back = jax.vjp(lambda x: f(x, *filters, **options), x)
+        return pull_back(y)[0]
+
+    return gradient
+
+
+@pytest.mark.parametrize(
+    ("f", "shapes", "options"),
+    [
+        (jgo.correlate, lambda n: [(4, 10 * n), (n,)], {"boundary": "mirror"}),
+        (jgo.convolve, lambda n: [(n // 100, 1000), (n // 300, 300)], {"mode": "same"}),
+        (jgo.conv, lambda n: [(2, 10 * n, 8), (8, n, 1)], {"padding": "CAUSAL"}),
+        (jgo.conv_transpose, lambda n: [(2, n, 4), (4, n, 4)], {"stride": 4}),
+    ],
+    ids=["1-D", "2-D", "conv", "conv_transpose"],
+)
+@pytest.mark.parametrize("how", ["pallas", "reference"])
+def test_the_program_does_not_grow_with_the_taps(f, shapes, options, how):
+    short, long = (
+        len(lowered(f, *shapes(taps), implementation=how, **options).as_text())
+        for taps in (10**5, 10**7)
+    )
+    assert long < 2 * short
+
+
+@compiles
+@pytest.mark.parametrize(
+    ("f", "batch", "shapes", "dtype"),
+    [
+        (
+            gradient_in_x(functools.partial(jgo.correlate, mode="same", boundary="wrap", axes=1)),
+            16,
+            [(2048, 2048), (7,)],
+            "float32",
+        ),
+        (
+            lambda x, w, **how: jax.grad(lambda w: jgo.conv(x, w, **how).sum())(w),
+            64,
+            [(56, 56, 96), (96, 7, 7, 1)],
+            "bfloat16",
+        ),
+        (jgo.eigvalsh, 10_000, [(32, 32)], "float32"),
+        (jgo.eigh, 200, [(512, 512)], "complex64"),
+    ],
+    ids=["correlate", "conv", "eigvalsh", "eigh"],
+)
+def test_temporary_memory_grows_no_faster_than_the_batch(f, batch, shapes, dtype):
+    def used(batch):
+        operands = [(shape, dtype) for shape in [(batch, *shapes[0]), *shapes[1:]]]
+        compiled = compile_for_gpu(functools.partial(f, implementation="pallas"), *operands)
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert used(10 * batch) <= 10.1 * used(batch)
+
+
+class TestLongFilters:
+    def test_a_gradient_is_one_launch_for_all_the_margins(self):
+        f = gradient_in_x(jgo.correlate)
+        program = lowered(f, (2, 512, 512), (317, 317), mode="same", boundary="reflect")
+        assert launches(program) == (2, False)  # The other is for the result.
+
+    @pytest.mark.parametrize("mode", ["nearest", "reflect", "mirror", "wrap"])
+    def test_that_route_gives_the_same_gradient(self, mode, monkeypatch):
+        rng = np.random.default_rng(0)
+        x, kernel = whole_numbers(rng, (2, 3, 11)), whole_numbers(rng, (8, 3))
+
+        def gradients():
+            direct = gradient_in_x(jgo.correlate)(x, kernel, mode="same", boundary=mode)
+            separable = gradient_in_x(jgo.ndimage.uniform_filter)(x, size=(1, 8, 4), mode=mode)
+            return direct, separable
+
+        expected = gradients()
+        monkeypatch.setattr(boundary, "TAPS_WORTH_A_COPY", 1)
+        jax.clear_caches()
+        jax.tree.map(assert_same, gradients(), expected)
+
+    def test_a_strided_layer_is_kept_from_lax(self):
+        """XLA would count its products one at a time, for a minute."""
+        shapes, options = [(2, 10**6, 4), (4, 10**5, 4)], {"stride": 2, "padding": "SAME"}
+        program = lowered(jgo.conv, *shapes, implementation="reference", **options)
+        assert "stablehlo.convolution" not in program.as_text()
+        assert kernels(jgo.conv, *shapes, **options) == ["global"]
+        assert kernels(jgo.conv, (2, 1000, 4), (4, 5, 4), **options) == ["reference"]
+
+    def test_the_layer_is_the_same_without_lax(self, monkeypatch):
+        rng = np.random.default_rng(0)
+        x, w = whole_numbers(rng, (2, 90, 3)), whole_numbers(rng, (4, 70, 3))
+
+        def passes():
+            f = functools.partial(jgo.conv, stride=2, padding="SAME", implementation="reference")
+            y, pull_back = jax.vjp(f, x, w)
+            return y, *pull_back(jnp.sign(y))
+
+        expected = passes()
+        monkeypatch.setattr(reference, "MOST_COUNTING_TURNS", 0)
+        jax.clear_caches()
+        jax.tree.map(assert_same, passes(), expected)
+
+
+class TestAnAxisPast2To31:
+    """With 64-bit types off."""
+
+    def test_margins_are_added_by_no_32_bit_index(self):
+        f = functools.partial(gradient_in_x(jgo.correlate), mode="same", boundary="wrap")
+        assert "dynamic_update_slice" not in str(jax.make_jaxpr(f)(*specs((2**31 + 9,), (5,))))
+
+    def test_the_reference_counts_padding_in_64_bits(self):
+        options = {"dilation": 2**30, "padding": "SAME", "implementation": "reference"}
+        text = lowered(jgo.conv, (1, 5, 1), (1, 5, 1), **options).as_text()
+        assert re.search(r"dynamic_slice.*tensor<1x4294967301x1xf32>, tensor<i64>", text)
+
+    @pytest.mark.gpu
+    @much_memory
+    def test_a_gradient_reaches_the_far_end(self):
+        @jax.jit
+        def ends(kernel):
+            y = jnp.ones(2**31 + 9, np.float16)
+            f = functools.partial(jgo.correlate, kernel=kernel, mode="same", boundary="nearest")
+            (gradient,) = jax.vjp(f, y)[1](y)
+            return [jax.lax.slice_in_dim(gradient, i, i + 2) for i in (0, y.size - 2)]
+
+        assert_same(np.concatenate(ends(np.float16([1, 2, 4]))), np.float16([4, 7, 7, 10]))
+
+
+class TestRank:
+    def test_a_filter_has_no_limit(self):
+        assert kernels(jgo.correlate, (3,) * 20, (2,) * 20, mode="same") == ["global"]
+        assert kernels(jgo.correlate, (2,) * 20 + (1,) * 80 + (99,), (9,)) == ["tiled"]
+
+    def test_past_twelve_spatial_axes_a_layer_takes_the_reference(self):
+        def plan(rank, **how):
+            shapes = (2, 4, *[3] * rank), (4, 1, *[2] * rank)
+            options = {"window_strides": [1] * rank, "padding": "SAME", "feature_group_count": 4}
+            return kernels(functools.partial(jgo.conv_general_dilated, **options, **how), *shapes)
+
+        assert plan(12) != plan(13) == ["reference"]
+        with pytest.raises(ValueError, match="13 spatial axes, and the kernels take 12"):
+            plan(13, implementation="pallas")
+
+    def test_a_layer_under_very_many_vmaps(self):
+        def trace(depth):
+            f = functools.partial(jgo.conv, w=np.ones((2, 3, 1), "f"), implementation="pallas")
+            for _ in range(depth):
+                f = jax.vmap(f)
+            return jax.jit(f).trace(*specs((1,) * depth + (2, 9, 2)))
+
+        assert launches(trace(58).lower(lowering_platforms=("cuda",))) == (1, False)
+        with pytest.raises(ValueError, match="62 axes with vmap's, and the kernels take 61"):
+            trace(59)
+
+
+class TestWhatNothingCanTake:
+    def test_a_filters_result(self):
+        assert kernels(jgo.correlate, (2**29, 1), (1, 2**29)) == ["global"]
+        with pytest.raises(ValueError, match=r"\(536870913, 536870912\).* 2\*\*58 elements"):
+            jax.eval_shape(jgo.correlate, *specs((2**29 + 1, 1), (1, 2**29)))
+
+    def test_a_layers_result(self):
+        with pytest.raises(ValueError, match=r"2\*\*58 elements; use less padding"):
+            jgo.conv(np.ones((1, 5, 5, 1)), np.ones((1, 3, 3, 1)), padding=2**31)
+
+    def test_padding_that_no_index_can_count(self):
+        shapes = (1, 5, 2), (2, 3, 1)
+        assert launches(lowered(jgo.conv, *shapes, padding=[(-(2**61), 2**61)])) == (1, False)
+        with pytest.raises(ValueError, match=r"padding makes spatial axis 0 .* 2\*\*62"):
+            jgo.conv(*map(np.ones, shapes), padding=[(2**70, -(2**70))])
+
+    def test_the_references_padded_copy(self):
+        shapes, options = [(1, 5, 5, 2), (2, 3, 3, 1)], {"dilation": 2**30, "padding": "SAME"}
+        assert launches(lowered(jgo.conv, *shapes, **options)) == (1, False)
+        with pytest.raises(ValueError, match="use less padding or dilation"):
+            lowered(jgo.conv, *shapes, implementation="reference", **options)
+
+    def test_a_league(self):
+        assert jgo.team.TeamPolicy(2**62).league_size == 2**62
+        with pytest.raises(ValueError, match=r"league_size=\d+ is past the limit of 2\*\*62"):
+            jgo.team.TeamPolicy(2**62 + 1)

@@ -1,0 +1,37 @@
+"""The filter kernels' rarer forms compile for sm_90, with `jax_enable_x64` off."""
+
+import functools
+
+import pytest
+
+import jaxgpuops as jgo
+from jaxgpuops import ndimage, signal
+from tests.support.offline import CAN_COMPILE, compile_for_gpu
+
+pytestmark = pytest.mark.skipif(not CAN_COMPILE, reason="needs JAX's CUDA plugin")
+
+IMAGE, LONG = (1024, 1024), (10**6,)
+valid = functools.partial(jgo.correlate, mode="valid")
+# A function, its operands, and its launches.
+CASES = {
+    "zero weights": (ndimage.correlate, [(IMAGE, "float32"), ((7, 7), "float32")], 1),
+    "traced sigma": (
+        functools.partial(ndimage.gaussian_filter, radius=4),
+        [(IMAGE, "float32"), ((), "float32")],
+        1,
+    ),
+    "wide sums": (functools.partial(ndimage.gaussian_filter, sigma=1), [(IMAGE, "int32")], 1),
+    "overlap": (signal.convolve, [(LONG, "float32"), ((31,), "float32")], 1),
+    "overlap, few taps": (signal.convolve, [((9999,), "int32"), ((5,), "complex64")], 1),
+    **{
+        f"split {dtype}": (valid, [(LONG, dtype), ((10**6 - 8,), dtype)], 2)
+        for dtype in ("bool", "float32", "complex64")
+    },
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_compiles(name):
+    f, operands, launches = CASES[name]
+    compiled = compile_for_gpu(functools.partial(f, implementation="pallas"), *operands)
+    assert compiled.as_text().count('custom_call_target="mosaic_gpu') == launches

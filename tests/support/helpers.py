@@ -1,0 +1,63 @@
+"""Runs a function and proves which code ran; makes test data."""
+
+import functools
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxgpuops as jgo
+from pallas_kernels import team
+
+ROOT = Path(__file__).parents[2]
+
+# One worker runs all such tests. Each worker keeps the GPU memory that it has once used.
+much_memory = pytest.mark.xdist_group("much_memory")
+
+
+def mesh_of(axis_type):
+    return jax.make_mesh((4,), ("batch",), (axis_type,), devices=jax.devices("cpu"))
+
+
+def launches(lowered):
+    """The kernels in a lowered program: (launched on the GPU, interpreted)."""
+    text = lowered.as_text(debug_info=True)
+    return text.count("@mosaic_gpu"), "_interpreted/" in text
+
+
+def run(f, *operands, implementation, **options):
+    """Calls f and returns NumPy arrays, after checking which code its program holds."""
+    operands = [jnp.asarray(x) for x in operands]
+    f = functools.partial(f, implementation=implementation, **options)
+    lowered = jax.jit(f).lower(*operands)
+    on_gpu, interpreted = launches(lowered)
+    expects_gpu = implementation == "pallas"
+    if implementation == "auto" and team.present_device():  # Small problems get the reference.
+        expects_gpu = any(step.plan for step in jgo.explain(f, *operands))
+    assert bool(on_gpu) == expects_gpu
+    assert interpreted == (implementation == "interpret")
+    return jax.device_get(lowered.compile()(*operands))
+
+
+def random(rng, shape, dtype):
+    """Normal for floats, and the whole range for integers."""
+    dtype = np.dtype(dtype)
+    if dtype == np.bool_:
+        return np.asarray(rng.random(shape) < 0.3)
+    if dtype.kind in "iu":
+        return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+    values = rng.standard_normal(shape)
+    return np.asarray(
+        values + 1j * rng.standard_normal(shape) if dtype.kind == "c" else values
+    ).astype(dtype)
+
+
+def whole_numbers(rng, shape, dtype=np.float32):
+    """Small enough that their sums of products are exact, in any order."""
+    return rng.integers(-3, 4, shape).astype(dtype)
+
+
+def assert_same(actual, expected):
+    np.testing.assert_array_equal(np.asarray(actual), np.asarray(expected), strict=True)

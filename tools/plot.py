@@ -1,0 +1,61 @@
+"""Draws the benchmark's plots from the file that `jaxgpuops bench --json FILE` writes."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import matplotlib
+from matplotlib.figure import Figure
+
+# For each line of the overview, the names of its rows.
+FAMILIES = {
+    "correlate": r"correlate [^,]*",
+    "gaussian_filter": r"gaussian_filter .*",
+    "conv, depthwise and grouped": r"conv (?!.* to ).*",
+    "conv, dense": r"conv .*, pallas, .*",
+    "eigh": r"eigh .*",
+    "mask_padding, zero_pad": r"(mask_padding|zero_pad) .*",
+}
+
+
+def draw_speedups(axes, rows):
+    for place, pattern in enumerate(FAMILIES.values()):
+        chosen = [r for r in rows if re.fullmatch(pattern, r["name"]) and r["peer"] != "the floor"]
+        axes.semilogx([row["speedup"] for row in chosen], [place] * len(chosen), "o", alpha=0.5)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(FAMILIES)), FAMILIES)
+    axes.invert_yaxis()
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set(xlabel="the fastest stock JAX's time over ours", title="Speed-up of each row")
+
+
+def draw_eigh_sizes(axes, rows):
+    for label, operation, time in [
+        ("jnp.linalg.eigh (cuSOLVER)", "eigh", "peer_ms"),
+        ("jgo.eigh", "eigh", "ms"),
+        ("jgo.eigvalsh", "eigvalsh", "ms"),
+    ]:
+        chosen = [row for row in rows if re.fullmatch(f"{operation} .* float32", row["name"])]
+        # The longest batch of each size is the last to be stored.
+        shapes = sorted((row["shape"][-1], row["shape"][0], row[time]) for row in chosen)
+        points = {n: 1e6 * ms / batch for n, batch, ms in shapes}
+        axes.loglog(list(points), list(points.values()), marker="o", markersize=3, label=label)
+    ticks = [2, 4, 8, 16, 32, 64, 128]
+    axes.set_xticks(ticks, map(str, ticks))
+    axes.set_xticks([], minor=True)
+    axes.set(xlabel="n", ylabel="nanoseconds for each matrix", title="n x n float32 matrices")
+    axes.legend()
+
+
+report = json.loads(Path(sys.argv[1]).read_text())
+matplotlib.rcParams["svg.fonttype"] = "none"
+for name, draw, height in ("speed-ups", draw_speedups, 3), ("eigh-sizes", draw_eigh_sizes, 4.5):
+    figure = Figure(figsize=(7, height), layout="constrained")
+    axes = figure.subplots()
+    draw(axes, report["rows"])
+    axes.set_title(f"{axes.get_title()}, on an {report['device']}")
+    axes.grid(alpha=0.3)
+    figure.savefig(
+        Path(__file__).parents[1] / "docs" / f"{name}.svg", metadata={"Date": None, "Creator": None}
+    )

@@ -1,4 +1,4 @@
-"""Phrases a layer's pass for the kernels: on tensor cores if it suits them, or else on lanes."""
+"""Phrases a layer's pass for the kernels: on tensor cores, or else for the general ones."""
 
 import dataclasses
 import math
@@ -52,12 +52,12 @@ class Pass:
     def plan(self, target: team.Target) -> Plan | tensor_core.Plan:
         problem = self.dense_problem() if target.has_tensor_cores else None
         plan = tensor_core.plan(problem, target.device) if problem else None
-        return plan or self._lane_plan(target.device)
+        return plan or self._general_plan(target.device)
 
     def run(self, plan: Plan | tensor_core.Plan, target: team.Target) -> jax.Array:
         if isinstance(plan, tensor_core.Plan):
             return self._run_dense(plan, target).reshape(self.arrays[self.role].shape)
-        return self._run_lanes(plan, target)
+        return self._run_general(plan, target)
 
     def _run_dense(self, plan: tensor_core.Plan, target: team.Target) -> jax.Array:
         (x, w, y), tiling = (self.arrays[name] for name in "xwy"), plan.tiling
@@ -67,7 +67,7 @@ class Pass:
             w = self.layer.reversed_weights(w)
         return forward.convolve(tiling, target, y if self.role == "x" else x, w, self.bias)
 
-    def _lane_plan(self, device: team.Device) -> Plan:
+    def _general_plan(self, device: team.Device) -> Plan:
         layer, x, w, y = self.layer, *(self.arrays[name] for name in "xwy")
         batch = layer.batch_shape("w", w)
         if self.role == "x":
@@ -77,7 +77,7 @@ class Pass:
         problem = describe(x, filter, y, self.bias, layer.axes, layer.groups)
         return plan(problem, self.role == "w", device)
 
-    def _run_lanes(self, plan: Plan, target: team.Target) -> jax.Array:
+    def _run_general(self, plan: Plan, target: team.Target) -> jax.Array:
         """These kernels take the weights with their outputs innermost."""
         x, w, y = (self.arrays[name] for name in "xwy")
         batch, tiling = self.layer.batch_shape("w", w), plan.tiling

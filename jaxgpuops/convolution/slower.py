@@ -11,6 +11,7 @@ from jaxgpuops.convolution.kernels import Pass
 from jaxgpuops.convolution.reference import is_too_long_for_lax
 from pallas_kernels import team
 from pallas_kernels.convolution.tensor_core import plan as tensor_core
+from pallas_kernels.convolution.tensor_core.problem import Problem
 
 WIDEST_GROUP = 32 * 32  # Weights at a tap. cuDNN takes 3 times as long at 24 x 24, and ties at 48.
 # Below these a pass takes a few microseconds, of which a second launch or a padded copy is much.
@@ -35,8 +36,8 @@ def why_slower(job: Pass, device: team.Device) -> str | None:
         if problem and tensor_core.takes(problem):
             is_cut = tf32.may_be_cut(job.role, layer, problem.dtype)
             if is_cut and tf32.is_worth_copies(layer, job.arrays):  # They cost lax its lead.
-                return tensor_core.why_too_padded(problem)
-            return tensor_core.why_slower(problem) or _why_slower_narrow(job)
+                return _why_too_padded(problem)
+            return _why_slower_dense(problem) or _why_slower_narrow(job)
         return "lax is faster on a dense layer that our tensor-core kernels don't take"
     if width > WIDEST_GROUP or _has_tensor_core_groups(job):
         return "lax is faster on groups of this width"
@@ -63,6 +64,31 @@ def _why_slower_depthwise(job: Pass) -> str | None:
         return "lax is faster on so few channels, which make narrow loads"
     fastest = job.role == "y" and dtype == np.float32 and side <= 3
     return _SMALL if fastest and job.arrays["y"].size < FEWEST_DEPTHWISE_RESULTS else None
+
+
+def _why_slower_dense(problem: Problem) -> str | None:
+    """A layer that the tensor-core kernels take."""
+    axes = problem.layer_axes
+    # Our lead comes from reusing a box across taps. Without that, we measure 0.75 to 1.25 of lax,
+    # except on few inputs and on spread data, which cuDNN is slow on.
+    meetings = math.prod(axis.taps / axis.stride for axis in axes)
+    if meetings < 3 and not problem.folded and all(axis.spread == 1 for axis in axes):
+        return "lax is about as fast where each pixel meets fewer than three taps"
+    # Such a layer has few tiles, each with a long sum: 0.8 to 1.15 of lax's speed.
+    positions = problem.batch * math.prod(axis.outputs for axis in axes)
+    if len(axes) < 3 and positions < min(problem.layer_inputs, problem.layer_outputs):
+        return "lax is faster on fewer positions than channels"
+    return _why_too_padded(problem)
+
+
+def _why_too_padded(problem: Problem) -> str | None:
+    axes = problem.layer_axes
+    positions = problem.batch * math.prod(axis.outputs for axis in axes)
+    pixels = problem.batch * math.prod(axis.size for axis in axes)
+    elements = pixels * problem.layer_inputs + positions * problem.layer_outputs
+    if math.prod(problem.data_shape) + math.prod(problem.result_shape) > 2 * elements:
+        return "padding the channels for the tensor cores would more than double the arrays"
+    return None
 
 
 def _why_slower_narrow(job: Pass) -> str | None:

@@ -73,31 +73,6 @@ def takes(problem: Problem) -> bool:
     )
 
 
-def why_slower(problem: Problem) -> str | None:
-    """Why "auto" should leave to lax a problem that the kernels take, if it should."""
-    axes = problem.layer_axes
-    # Our lead comes from reusing a box across taps. Without that, we measure 0.75 to 1.25 of lax,
-    # except on few inputs and on spread data, which cuDNN is slow on.
-    meetings = math.prod(axis.taps / axis.stride for axis in axes)
-    if meetings < 3 and not problem.folded and all(axis.spread == 1 for axis in axes):
-        return "lax is about as fast where each pixel meets fewer than three taps"
-    # Such a layer has few tiles, each with a long sum: 0.8 to 1.15 of lax's speed.
-    positions = problem.batch * math.prod(axis.outputs for axis in axes)
-    if len(axes) < 3 and positions < min(problem.layer_inputs, problem.layer_outputs):
-        return "lax is faster on fewer positions than channels"
-    return why_too_padded(problem)
-
-
-def why_too_padded(problem: Problem) -> str | None:
-    axes = problem.layer_axes
-    positions = problem.batch * math.prod(axis.outputs for axis in axes)
-    pixels = problem.batch * math.prod(axis.size for axis in axes)
-    elements = pixels * problem.layer_inputs + positions * problem.layer_outputs
-    if math.prod(problem.data_shape) + math.prod(problem.result_shape) > 2 * elements:
-        return "padding the channels for the tensor cores would more than double the arrays"
-    return None
-
-
 def ranked(problem: Problem, device: team.Device) -> list[ForwardTiling] | list[GradientTiling]:
     if problem.role == "w":
         return sorted(candidates.gradient(problem, device), key=cost.gradient)

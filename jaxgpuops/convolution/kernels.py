@@ -14,8 +14,8 @@ from jaxgpuops.convolution.layer import Layer
 from pallas_kernels import team
 from pallas_kernels.convolution.general import direct, rolling
 from pallas_kernels.convolution.general.plan import Plan, plan
+from pallas_kernels.convolution.general.problem import describe
 from pallas_kernels.convolution.general.tiling import RollingTiling
-from pallas_kernels.convolution.problem import describe
 from pallas_kernels.convolution.tensor_core import forward, weight_gradient
 from pallas_kernels.convolution.tensor_core import plan as tensor_core
 from pallas_kernels.convolution.tensor_core.problem import Problem

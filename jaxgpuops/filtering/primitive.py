@@ -26,7 +26,8 @@ from jaxgpuops.filtering.slower import why_slower
 from pallas_kernels import team
 from pallas_kernels.filtering.direct import global_memory, tiled
 from pallas_kernels.filtering.direct.plan import Plan, plan
-from pallas_kernels.filtering.problem import ABSENT, VOID, Sparse, Window, describe, output_size
+from pallas_kernels.filtering.direct.problem import describe
+from pallas_kernels.filtering.problem import ABSENT, VOID, Sparse, Window, output_size
 from pallas_kernels.team import sum_type
 
 Windows = tuple[Window | None, ...]

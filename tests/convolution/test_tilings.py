@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.convolution.general import direct, rolling
+from pallas_kernels.convolution.general.problem import describe
 from pallas_kernels.convolution.general.tiling import (
     Cut,
     DirectTiling,
@@ -14,7 +15,7 @@ from pallas_kernels.convolution.general.tiling import (
     output_step,
     rolling_step,
 )
-from pallas_kernels.convolution.problem import Axis, describe
+from pallas_kernels.convolution.problem import Axis
 from tests.support.conv_oracle import long_layer, random_layer, spoil
 from tests.support.helpers import assert_same, whole_numbers
 

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import team
+from pallas_kernels.convolution.general.problem import Operand, Problem, Shape
 from pallas_kernels.convolution.general.terms import access_width, places_in_vector
-from pallas_kernels.convolution.problem import Axis, Operand, Problem, Shape
+from pallas_kernels.convolution.problem import Axis
 from pallas_kernels.filtering.boundaries import source_position
 from pallas_kernels.team import Buffer, Member, Value
 

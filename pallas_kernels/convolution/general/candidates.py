@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from pallas_kernels import team
 from pallas_kernels.convolution.general import cost
+from pallas_kernels.convolution.general.problem import GROUPS, INPUTS, OUTPUTS, Problem
 from pallas_kernels.convolution.general.tiling import (
     Cut,
     DirectTiling,
@@ -16,7 +17,7 @@ from pallas_kernels.convolution.general.tiling import (
     rolling_step,
     tap_step,
 )
-from pallas_kernels.convolution.problem import GROUPS, INPUTS, OUTPUTS, Axis, Problem
+from pallas_kernels.convolution.problem import Axis
 
 MAX_REGISTERS = 232  # Of 255, since the estimate is rough and spills are slow.
 MAX_PRODUCTS = 1600  # In a turn. More overflow the instruction cache, and are slow to compile.

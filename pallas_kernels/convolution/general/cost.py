@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pallas_kernels import team
+from pallas_kernels.convolution.general.problem import GROUPS, INPUTS, Operand, Problem
 from pallas_kernels.convolution.general.terms import Terms, access_width
 from pallas_kernels.convolution.general.tiling import (
     Cut,
@@ -19,7 +20,7 @@ from pallas_kernels.convolution.general.tiling import (
     is_unrolled,
     tap_step,
 )
-from pallas_kernels.convolution.problem import GROUPS, INPUTS, Axis, Operand, Problem
+from pallas_kernels.convolution.problem import Axis
 
 SCHEDULERS = 4  # On each SM, each issuing one warp's instruction in a cycle.
 LINE_BYTES = 128  # What the first cache serves in a cycle.

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from pallas_kernels import team
 from pallas_kernels.convolution.general.boxes import Array, Span, data_span
+from pallas_kernels.convolution.general.problem import GROUPS, INPUTS
 from pallas_kernels.convolution.general.tiling import DirectTiling
-from pallas_kernels.convolution.problem import GROUPS, INPUTS
 from pallas_kernels.team import Member, Value
 
 

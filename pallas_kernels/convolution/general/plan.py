@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from pallas_kernels import team
 from pallas_kernels.convolution.general import candidates, cost
+from pallas_kernels.convolution.general.problem import Problem
 from pallas_kernels.convolution.general.tiling import DirectTiling, RollingTiling, Tiling
-from pallas_kernels.convolution.problem import Problem
 
 FINALISTS = 12  # The direct kernel's tiles for which every block and split is costed.
 MOST_SPATIAL_AXES = 12  # Each doubles the candidates and nests a loop. Twelve compile in 12 s.

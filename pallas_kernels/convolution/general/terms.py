@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.convolution.problem import INPUTS, Axis, Operand, Problem, Shape
+from pallas_kernels.convolution.general.problem import INPUTS, Operand, Problem, Shape
+from pallas_kernels.convolution.problem import Axis
 
 
 class Terms(NamedTuple):

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pallas_kernels import team
+from pallas_kernels.convolution.general.problem import Operand, Problem, Shape
 from pallas_kernels.convolution.general.terms import Terms, terms_along
-from pallas_kernels.convolution.problem import Axis, Operand, Problem, Shape
+from pallas_kernels.convolution.problem import Axis
 
 
 class Cut(NamedTuple):

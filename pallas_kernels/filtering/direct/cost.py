@@ -11,8 +11,8 @@ import math
 import numpy as np
 
 from pallas_kernels import team
+from pallas_kernels.filtering.direct.problem import Problem
 from pallas_kernels.filtering.direct.tiling import Shape, Tiling, sweep_of
-from pallas_kernels.filtering.problem import Problem
 
 SCHEDULERS = 4  # Each issues one warp's instruction in a cycle.
 BANKS = 32

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.filtering.problem import Problem
+from pallas_kernels.filtering.direct.problem import Problem
 
 Shape = tuple[int, ...]
 

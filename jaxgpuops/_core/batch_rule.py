@@ -9,19 +9,26 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching
 
 
+def _with_new_axis(x: jax.Array, dim: int | None) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((1, *(n for a, n in enumerate(x.shape) if a != dim)), x.dtype)
+
+
 def register(
-    primitive: Primitive, bind: Callable[..., list[jax.Array]], broadcasts: bool = False
+    primitive: Primitive,
+    bind: Callable[..., list[jax.Array]],
+    broadcasts: Callable[..., bool] = lambda *operands, **params: False,
 ) -> None:
-    """With `broadcasts`, an unmapped operand gets an axis of one, and is not copied."""
+    """`broadcasts` gets the operands' types with the new axis, and says if its size may be one."""
 
     def rule(
         axis: Any, operands: Sequence[jax.Array], dims: Sequence[int | None], /, **params: Any
     ) -> tuple[list[jax.Array], list[int | None]]:
         mapped = any(dim is not None for dim in dims)
         if mapped:
+            shares = None in dims and broadcasts(*map(_with_new_axis, operands, dims), **params)
             operands = [
                 jnp.expand_dims(x, 0)
-                if dim is None and broadcasts
+                if dim is None and shares
                 else batching.bdim_at_front(x, dim, axis.size, mesh_axis=axis.explicit_mesh_axis)
                 for x, dim in zip(operands, dims, strict=True)
             ]

@@ -12,7 +12,8 @@ from jax.interpreters import partial_eval
 
 from jaxgpuops._core import sharding
 from jaxgpuops._core.choice import Setting
-from jaxgpuops._core.operation import Detour, OperationPrimitive
+from jaxgpuops._core.operation import Lax
+from jaxgpuops._core.primitive import OperationPrimitive
 from jaxgpuops._core.sharding import division
 from jaxgpuops._core.table import format_table
 from pallas_kernels import team
@@ -71,14 +72,12 @@ def _steps(jaxpr: Any, setting: Setting) -> Iterator[Step]:
             if division.is_explicit(avals):
                 results = [variable.aval for variable in equation.outvars]
                 avals, note = division.shards_of(cut, avals, results), "for each shard; "
-        decision = operation.decide(here, avals, **equation.params)
-        if isinstance(decision, str):
-            yield Step(operation.name, operands, "reference", "", note + decision)
-        elif isinstance(decision, Detour):
-            yield Step(operation.name, operands, decision.name, "", note + decision.reason)
+        route = operation.route(here, avals, **equation.params)
+        if isinstance(route, Lax):
+            yield Step(operation.name, operands, route.name, "", note + route.reason)
         else:
-            plan, target = decision
-            reason = note + "interpreted; " * target.interpret + plan.reason
+            plan = route.plan
+            reason = note + "interpreted; " * route.target.interpret + plan.reason
             yield Step(operation.name, operands, plan.kernel, str(plan), reason)
 
 

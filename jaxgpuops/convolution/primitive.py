@@ -4,6 +4,7 @@
 "y" take a bias, (*batch, channels), as a third operand.
 """
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
 
-from jaxgpuops._core import limits, sharding, wide
+from jaxgpuops._core import axes, limits, sharding, wide
 from jaxgpuops._core.choice import Implementation, Setting
-from jaxgpuops._core.operation import Operation
+from jaxgpuops._core.operation import Lax, Operation, Route
+from jaxgpuops._core.primitive import define
 from jaxgpuops.convolution import kernels, reference
 from jaxgpuops.convolution.layer import Layer
 from jaxgpuops.convolution.slower import why_slower
@@ -46,17 +48,19 @@ def _result_types(
     return [jax.ShapeDtypeStruct(shape, dtype)]
 
 
-def _batch_axes(
+def _axes(
     role: str, first: Any, *_: Any, layer: Layer, dtype: np.dtype, summed: tuple[int, ...]
-) -> list[int]:
+) -> list[axes.Role]:
     rank = len(layer.batch_shape(_OPERANDS[role][0], first))
-    return [axis for axis in range(rank) if axis - rank not in summed]
-
-
-def _summed_axes(
-    role: str, first: Any, *_: Any, layer: Layer, dtype: np.dtype, summed: tuple[int, ...]
-) -> list[int]:
-    return [axis + len(layer.batch_shape(_OPERANDS[role][0], first)) for axis in summed]
+    batch = [axes.Summed() if a in summed else axes.Batch(broadcasts=True) for a in range(-rank, 0)]
+    spatial = {"y": layer.axes, "x": layer.reversed().axes, "w": ()}[role]
+    windows = [
+        axes.Window(a.low, (a.taps - 1) * a.dilation - a.low, a.boundary)
+        if a.stride == a.spread == 1
+        else axes.Whole()
+        for a in spatial
+    ]
+    return [*batch, *windows]
 
 
 def _reference(role: str, *operands: jax.Array, setting: Setting, **params: Any) -> list[jax.Array]:
@@ -66,6 +70,23 @@ def _reference(role: str, *operands: jax.Array, setting: Setting, **params: Any)
         for bias in operands[2:]:
             sums += layer.spread_bias(bias).astype(sums.dtype)
         return [jnp.broadcast_to(sums, result.shape).astype(result.dtype)]
+
+
+def _with_setting(route: Route, setting: Setting, *_: Any, **__: Any) -> Route:
+    """The reference suits its method to where it will run."""
+    if isinstance(route, Lax):
+        return dataclasses.replace(route, compute=functools.partial(route.compute, setting=setting))
+    return route
+
+
+def _partial_sums(
+    role: str, setting: Setting, *operands: Any, implementation: Implementation, **params: Any
+) -> dict[str, Any]:
+    """cuDNN is fast only in the operands' own type, so there each shard rounds, as in lax."""
+    gpu = setting.device if implementation == "auto" and setting.platform == "cuda" else None
+    if gpu and why_slower(_pass(role, operands, params), gpu):
+        return {}
+    return {"dtype": team.sum_type(params["dtype"])}
 
 
 def _pass(role: str, operands: Sequence[Any], params: Mapping[str, Any]) -> kernels.Pass:
@@ -156,8 +177,7 @@ def _operation(name: str, role: str) -> Operation:
     return Operation(
         name=name,
         result_types=functools.partial(_result_types, role),
-        batch_axes=functools.partial(_batch_axes, role),
-        summed_axes=functools.partial(_summed_axes, role),
+        axes=functools.partial(_axes, role),
         reference=functools.partial(_reference, role),
         plan=lambda target, *operands, **params: _pass(role, operands, params).plan(target),
         kernel=lambda plan, target, *operands, **params: [
@@ -169,14 +189,13 @@ def _operation(name: str, role: str) -> Operation:
         ),
         jvp=functools.partial(_jvp, role),
         transpose=functools.partial(_transpose, role),
-        broadcasts=True,
-        reference_takes_setting=True,
-        calls_cudnn=True,
+        reroute=_with_setting,
+        partial_sums=functools.partial(_partial_sums, role),
     )
 
 
 PASSES = {
-    "y": _operation("conv", "y"),
-    "x": _operation("conv_transpose", "x"),
-    "w": _operation("conv_weight_gradient", "w"),
+    "y": define(_operation("conv", "y")),
+    "x": define(_operation("conv_transpose", "x")),
+    "w": define(_operation("conv_weight_gradient", "w")),
 }

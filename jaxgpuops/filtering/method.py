@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from jaxgpuops._core.choice import Setting
-from jaxgpuops._core.operation import Decision
+from jaxgpuops._core.operation import Launch, Lax, Route
 from jaxgpuops.filtering import fft
 from jaxgpuops.filtering.reference import UNROLLED_TAPS
 from pallas_kernels.filtering.direct import cost
@@ -42,13 +42,13 @@ def _reference_time(on_cpu: bool, taps: int, result_bytes: int) -> float:
 
 def why_fft(
     setting: Setting,
-    decision: Decision,
+    route: Route,
     x: Any,
     kernel: Any,
     windows: Sequence[Window | None],
     fill: np.ndarray,
 ) -> str | None:
-    """Why the FFT would beat direct sums, run as `decision` says, if it would."""
+    """Why the FFT would beat direct sums, run as `route` says, if it would."""
     fixed = all(isinstance(size, int) for size in (*x.shape, *kernel.shape))
     # Left to the compiler, as in an export, XLA's FFT would gather a sharded batch.
     if fill.dtype.kind == "i" or setting.partitioned or not fixed:
@@ -57,9 +57,9 @@ def why_fft(
     if not lengths:
         return None
     shape = tuple(map(output_size, x.shape, kernel.shape, windows))
-    on_cpu = setting.platform == "cpu" and isinstance(decision, str)
-    if isinstance(decision, tuple) and isinstance(plan := decision[0], Plan):
-        direct = cost.cycles(plan.tiling, decision[1].device) / CYCLES_PER_US
+    on_cpu = setting.platform == "cpu" and isinstance(route, Lax)
+    if isinstance(route, Launch) and isinstance(plan := route.plan, Plan):
+        direct = cost.cycles(plan.tiling, route.target.device) / CYCLES_PER_US
     else:
         taps = math.prod(n for n, window in zip(kernel.shape, windows, strict=True) if window)
         direct = _reference_time(on_cpu, taps, math.prod(shape) * fill.itemsize)

@@ -6,6 +6,7 @@ gradients inherit `method`, so with "auto" each makes its own choice. They inher
 zero of that operand's tangent, or of the cotangent that stands in its place, takes no NaN either.
 """
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -17,9 +18,10 @@ import numpy as np
 from jax import lax
 from jax.interpreters import ad
 
-from jaxgpuops._core import limits
+from jaxgpuops._core import axes, limits
 from jaxgpuops._core.choice import Setting
-from jaxgpuops._core.operation import Decision, Detour, Operation
+from jaxgpuops._core.operation import Lax, Operation, Route
+from jaxgpuops._core.primitive import define
 from jaxgpuops.filtering import boundary, fft, reference
 from jaxgpuops.filtering.method import why_fft
 from jaxgpuops.filtering.slower import why_slower
@@ -58,14 +60,19 @@ def _result_types(
     return [jax.ShapeDtypeStruct(shape, dtype)]
 
 
-def batch_axes(x: Any, *filters: Any, windows: Windows, **_: Any) -> list[int]:
-    return [axis for axis, window in enumerate(for_every_axis(windows, x)) if window is None]
+def role_of(window: Window | None, taps: int) -> axes.Role:
+    if window is None:
+        return axes.Batch(broadcasts=True)
+    return axes.Window(window.low, taps - 1 - window.low, window.boundary)
 
 
-def _summed_axes(x: Any, kernel: Any, *, windows: Windows, **_: Any) -> list[int]:
-    """Where a window is as long as the data, as a shared filter's gradient has on the batch."""
-    sizes = enumerate(zip(for_every_axis(windows, x), x.shape, kernel.shape, strict=True))
-    return [axis for axis, (w, size, taps) in sizes if w and w[:2] == (0, 0) and size == taps]
+def _axes(x: Any, kernel: Any, *, windows: Windows, **_: Any) -> list[axes.Role]:
+    """A window as long as the data is a sum, as a shared filter's gradient has on the batch."""
+    sizes = zip(for_every_axis(windows, x), x.shape, kernel.shape, strict=True)
+    return [
+        axes.Summed() if w and w[:2] == (0, 0) and size == taps else role_of(w, taps)
+        for w, size, taps in sizes
+    ]
 
 
 def _in_lax(
@@ -88,17 +95,18 @@ def _reference(
     return _in_lax(functools.partial(reference.correlate, sparse=sparse), x, kernel, **params)
 
 
-def _detour(
-    setting: Setting, decision: Decision, x: Any, kernel: Any, **params: Any
-) -> Detour | None:
+def _by_method(route: Route, setting: Setting, x: Any, kernel: Any, **params: Any) -> Route:
     (result,) = _result_types(x, kernel, **params)
     if params["method"] == "direct" or 0 in (*x.shape, *kernel.shape, *result.shape):
-        return None
+        return route
     reason: str | None = 'method="fft"'
     if params["method"] == "auto":
         fill = _decode_fill(params["fill"], sum_type(x.dtype, kernel.dtype, result.dtype))
-        reason = why_fft(setting, decision, x, kernel, for_every_axis(params["windows"], x), fill)
-    return Detour("fft", reason, functools.partial(_in_lax, fft.correlate)) if reason else None
+        reason = why_fft(setting, route, x, kernel, for_every_axis(params["windows"], x), fill)
+    if reason:
+        route = Lax(functools.partial(_in_lax, fft.correlate), reason, "fft")
+    # XLA's FFT gathers a sharded batch, and with "auto" any shard may yet choose it.
+    return dataclasses.replace(route, gathers=True) if isinstance(route, Lax) else route
 
 
 def _plan(
@@ -190,20 +198,20 @@ def _transpose(
     return [result, None] if in_data else [None, result]
 
 
-correlation = Operation(
-    name="correlate",
-    result_types=_result_types,
-    batch_axes=batch_axes,
-    reference=_reference,
-    plan=_plan,
-    kernel=_kernel,
-    jvp=_jvp,
-    transpose=_transpose,
-    summed_axes=_summed_axes,
-    lax_gathers=lambda *operands, method, **_: method != "direct",
-    slower=lambda device, x, kernel, *, windows, **_: why_slower(
-        x, kernel, for_every_axis(windows, x)
-    ),
-    detour=_detour,
-    broadcasts=True,
+correlation = define(
+    Operation(
+        name="correlate",
+        result_types=_result_types,
+        axes=_axes,
+        reference=_reference,
+        plan=_plan,
+        kernel=_kernel,
+        jvp=_jvp,
+        transpose=_transpose,
+        slower=lambda device, x, kernel, *, windows, **_: why_slower(
+            x, kernel, for_every_axis(windows, x)
+        ),
+        reroute=_by_method,
+        partial_sums=lambda *_, dtype, **__: {"dtype": sum_type(dtype)},
+    )
 )

@@ -17,14 +17,15 @@ from jax import lax
 
 from jaxgpuops._core.choice import Implementation
 from jaxgpuops._core.operation import Operation
+from jaxgpuops._core.primitive import define
 from jaxgpuops.filtering import boundary, reference
 from jaxgpuops.filtering.primitive import (
     KERNELS,
     ZERO_FILL,
     Windows,
-    batch_axes,
     correlation,
     for_every_axis,
+    role_of,
 )
 from jaxgpuops.filtering.slower import why_slower_in_passes
 from pallas_kernels import team
@@ -169,17 +170,20 @@ def _transpose(
     return [dx, *[None] * len(filters)]
 
 
-_operation = Operation(
-    name="separable_filter",
-    result_types=_result_types,
-    batch_axes=batch_axes,
-    reference=_reference,
-    plan=_plan,
-    kernel=_kernel,
-    jvp=_jvp,
-    transpose=_transpose,
-    slower=lambda device, x, *filters, windows, **_: why_slower_in_passes(
-        x, _outer_shape(filters), for_every_axis(windows, x)
-    ),
-    broadcasts=True,
+_operation = define(
+    Operation(
+        name="separable_filter",
+        result_types=_result_types,
+        axes=lambda x, *filters, windows, **_: list(
+            map(role_of, for_every_axis(windows, x), _outer_shape(filters))
+        ),
+        reference=_reference,
+        plan=_plan,
+        kernel=_kernel,
+        jvp=_jvp,
+        transpose=_transpose,
+        slower=lambda device, x, *filters, windows, **_: why_slower_in_passes(
+            x, _outer_shape(filters), for_every_axis(windows, x)
+        ),
+    )
 )

@@ -12,10 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
+from jaxgpuops._core import axes
 from jaxgpuops._core.operation import Operation
+from jaxgpuops._core.primitive import OperationPrimitive
 from jaxgpuops._core.sharding import shard_batch_like
 from jaxgpuops.padding import reference
 from jaxgpuops.padding.bits import as_bits, from_bits, has_whole_bytes
+from jaxgpuops.padding.in_place import define_in_place
 from jaxgpuops.padding.slower import why_slower, why_slower_ragged
 from pallas_kernels import team
 from pallas_kernels.padding import blocked, blocked_plan, ragged, ragged_plan
@@ -26,13 +29,13 @@ def _same_type(x: Any, *_: Any, **__: Any) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(x.shape, x.dtype)]
 
 
-def _unmasked_axes(x: Any, *_: Any, axis: int) -> list[int]:
-    return [a for a in range(x.ndim) if a != axis % x.ndim]
+def _masking_axes(x: Any, *_: Any, axis: int) -> list[axes.Role]:
+    return [axes.Pointwise() if a == axis % x.ndim else axes.Batch() for a in range(x.ndim)]
 
 
-def _unpadded_outer_axes(y: Any, *, tails: Sequence[Tail]) -> list[int]:
-    padded = [tail.outer_axis % y.ndim for tail in tails]
-    return [a for a in range(y.ndim - len(tails[0].block)) if a not in padded]
+def _zeroing_axes(y: Any, *, tails: Sequence[Tail]) -> list[axes.Role]:
+    padded = [*(tail.outer_axis for tail in tails), *range(-len(tails[0].block), 0)]
+    return [axes.Pointwise() if a in padded else axes.Batch() for a in range(-y.ndim, 0)]
 
 
 def _unsupported(x: Any, *_: Any, **__: Any) -> str | None:
@@ -77,32 +80,32 @@ def _transpose(
     return [dx, None, dfill]
 
 
-masking = Operation(
-    name="mask_padding",
-    result_types=_same_type,
-    batch_axes=_unmasked_axes,
-    reference=reference.mask,
-    plan=lambda target, x, *_, axis: ragged_plan.plan(x, axis % x.ndim),
-    kernel=_mask,
-    slower=lambda device, x, *_, axis: why_slower_ragged(x, axis),
-    jvp=_jvp,
-    transpose=_transpose,
-    unsupported=_unsupported,
-    keeps_sharding=True,
-    in_place=True,
+masking = define_in_place(
+    Operation(
+        name="mask_padding",
+        result_types=_same_type,
+        axes=_masking_axes,
+        reference=reference.mask,
+        plan=lambda target, x, *_, axis: ragged_plan.plan(x, axis % x.ndim),
+        kernel=_mask,
+        slower=lambda device, x, *_, axis: why_slower_ragged(x, axis),
+        jvp=_jvp,
+        transpose=_transpose,
+        unsupported=_unsupported,
+    )
 )
 
-zeroing: Operation = Operation(
-    name="zero_pad",
-    result_types=_same_type,
-    batch_axes=_unpadded_outer_axes,
-    reference=reference.zero_blocked,
-    plan=lambda target, y, tails: blocked_plan.plan(y, tails),
-    kernel=_zero,
-    slower=lambda device, y, tails: why_slower(y),
-    jvp=lambda y, tangent, **params: (zeroing(*y, **params), zeroing(*tangent, **params)),
-    transpose=lambda cotangent, y, **params: zeroing(*cotangent, **params),
-    unsupported=_unsupported,
-    keeps_sharding=True,
-    in_place=True,
+zeroing: OperationPrimitive = define_in_place(
+    Operation(
+        name="zero_pad",
+        result_types=_same_type,
+        axes=_zeroing_axes,
+        reference=reference.zero_blocked,
+        plan=lambda target, y, tails: blocked_plan.plan(y, tails),
+        kernel=_zero,
+        slower=lambda device, y, tails: why_slower(y),
+        jvp=lambda y, tangent, **params: (zeroing(*y, **params), zeroing(*tangent, **params)),
+        transpose=lambda cotangent, y, **params: zeroing(*cotangent, **params),
+        unsupported=_unsupported,
+    )
 )

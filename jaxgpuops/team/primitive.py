@@ -7,7 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgpuops._core.operation import Operation
+from jaxgpuops._core import axes
+from jaxgpuops._core.choice import Setting
+from jaxgpuops._core.operation import Launch, Lax, Operation, Route, can_launch
+from jaxgpuops._core.primitive import OperationPrimitive, define
+from pallas_kernels import team
 from pallas_kernels.team.compiler import execute
 from pallas_kernels.team.compiler.program import Program
 
@@ -27,6 +31,18 @@ def _sample_by_sample(*inputs: jax.Array, program: Program) -> list[jax.Array]:
     return lax.map(run, jnp.arange(batch[0]))
 
 
+def _plan(target: team.Target, *inputs: Any, program: Program) -> execute.Plan:
+    return execute.plan(program, math.prod(program.batch_shape(inputs)), target.device)
+
+
+def _to_interpreter(route: Route, setting: Setting, *inputs: Any, program: Program) -> Route:
+    """A user's kernel has no reference but the interpreter."""
+    if isinstance(route, Lax) and can_launch([*inputs, *program.result_types(inputs)]):
+        target = setting.target(interpret=True)
+        return Launch(_plan(target, *inputs, program=program), target)
+    return route
+
+
 def _no_derivative(*_: Any, program: Program, **__: Any) -> Any:
     raise TypeError(
         f"The team kernel {program.name} has no derivative; give it one with jax.custom_vjp or "
@@ -34,16 +50,17 @@ def _no_derivative(*_: Any, program: Program, **__: Any) -> Any:
     )
 
 
-team_kernel: Operation = Operation(
-    name="team",
-    result_types=lambda *inputs, program: program.result_types(inputs),
-    batch_axes=lambda *inputs, program: range(len(program.batch_shape(inputs))),
-    reference=_sample_by_sample,
-    plan=lambda target, *inputs, program: execute.plan(
-        program, math.prod(program.batch_shape(inputs)), target.device
-    ),
-    kernel=lambda plan, target, *inputs, program: execute.launch(program, plan, target, inputs),
-    jvp=_no_derivative,
-    broadcasts=True,
-    interprets=True,
+team_kernel: OperationPrimitive = define(
+    Operation(
+        name="team",
+        result_types=lambda *inputs, program: program.result_types(inputs),
+        axes=lambda *inputs, program: (
+            [axes.Batch(broadcasts=True)] * len(program.batch_shape(inputs))
+        ),
+        reference=_sample_by_sample,
+        plan=_plan,
+        kernel=lambda plan, target, *inputs, program: execute.launch(program, plan, target, inputs),
+        jvp=_no_derivative,
+        reroute=_to_interpreter,
+    )
 )

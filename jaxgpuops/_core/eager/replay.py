@@ -13,7 +13,7 @@ from jax.extend.core import Jaxpr, Literal, Var
 
 from jaxgpuops._core import compat
 from jaxgpuops._core.eager.cache import Cache
-from jaxgpuops._core.operation import OperationPrimitive
+from jaxgpuops._core.operation import without_rule_params
 
 MOST_CONSTANTS = 2**14
 
@@ -78,11 +78,8 @@ def _outline(jaxpr: Any) -> Hashable:
     number = {variable: i for i, variable in enumerate(variables)}.__getitem__
 
     def step(equation: Any) -> Hashable:
-        primitive = equation.primitive
-        ours = isinstance(primitive, OperationPrimitive)
-        unread = primitive.operation.rule_params if ours else ()
-        params = tuple(item for item in equation.params.items() if item[0] not in unread)
-        return primitive, params, tuple(map(number, equation.invars))
+        params = tuple(without_rule_params(equation.params).items())
+        return equation.primitive, params, tuple(map(number, equation.invars))
 
     avals = tuple(variable.aval for variable in variables)
     return avals, tuple(map(step, jaxpr.eqns)), tuple(map(number, jaxpr.outvars))

@@ -12,6 +12,7 @@ from jaxgpuops._core import eager
 from jaxgpuops._core.arguments import check_choice
 from jaxgpuops._core.choice import Implementation, check_implementation
 from jaxgpuops._core.compat import EighResult
+from jaxgpuops._core.operation import ForRules
 from jaxgpuops.linalg.arguments import as_matrices, as_sizes
 from jaxgpuops.linalg.eigen import generalised
 from jaxgpuops.linalg.eigen.primitive import eigendecomposition
@@ -146,7 +147,7 @@ def _decompose(
     wanted = None if subset is None else _as_subset(subset, a.shape[-1])
     options: dict[str, Any] = {
         "vectors": vectors,
-        "repeated_within": _as_relative_gap(repeated_within),
+        "repeated_within": ForRules(_as_relative_gap(repeated_within)),
         "implementation": implementation,
     }
     if b is None:

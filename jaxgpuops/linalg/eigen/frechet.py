@@ -20,8 +20,10 @@ import numpy as np
 from jax import lax
 from jax.interpreters import ad
 
+from jaxgpuops._core import axes
 from jaxgpuops._core.choice import Implementation
-from jaxgpuops._core.operation import Operation
+from jaxgpuops._core.operation import ForRules, Operation
+from jaxgpuops._core.primitive import define
 from jaxgpuops._core.sharding import shard_batch_like, shard_like, vary_alike
 from jaxgpuops.linalg.eigen.differences import divided_differences
 from jaxgpuops.linalg.matrices import adjoint, hermitian, product
@@ -60,7 +62,7 @@ def derivative(
         "auto" if implementation != "reference" and _unsupported(a, order=order) else implementation
     )
     operands = a, w, v, table, *parameters, *directions
-    return _frechet(*operands, f=f, order=order, implementation=how)[0]
+    return _frechet.bind(*operands, f=ForRules(f), order=order, implementation=how)[0]
 
 
 def _reference(
@@ -132,23 +134,23 @@ def _jvp(
     primals: Sequence[jax.Array],
     tangents: Sequence[jax.Array | None],
     *,
-    f: Function,
+    f: ForRules,
     order: int,
     implementation: Implementation,
 ) -> tuple[list[jax.Array], list[jax.Array | None]]:
-    (result,) = _frechet(*primals, f=f, order=order, implementation=implementation)
+    (result,) = _frechet.bind(*primals, f=f, order=order, implementation=implementation)
     split = len(primals) - order
     spectrum, parameters, directions = primals[:3], primals[4:split], primals[split:]
     terms = []
     if tangents[0] is not None:
         terms.append(
-            derivative(f, spectrum, parameters, [*directions, tangents[0]], implementation)
+            derivative(f.value, spectrum, parameters, [*directions, tangents[0]], implementation)
         )
     for i, tangent in enumerate(tangents[4:split]):
 
         def slope(along: jax.Array, i: int = i) -> jax.Array:
             moved = derivative(
-                _Slope(f, i), spectrum, [*parameters, along], directions, implementation
+                _Slope(f.value, i), spectrum, [*parameters, along], directions, implementation
             )
             # A matrix of size 0 has zero vectors, and a stand-in value at which f may be NaN.
             return jnp.where((spectrum[2] != 0).any((-2, -1), keepdims=True), moved, 0)
@@ -158,7 +160,7 @@ def _jvp(
     for i, tangent in enumerate(tangents[split:], split):
         if tangent is not None:
             operands = *primals[:i], tangent, *primals[i + 1 :]
-            terms += _frechet(*operands, f=f, order=order, implementation=implementation)
+            terms += _frechet.bind(*operands, f=f, order=order, implementation=implementation)
     terms = [shard_like(term, jax.typeof(result)) for term in terms]
     return [result], [functools.reduce(jnp.add, terms) if terms else None]
 
@@ -167,22 +169,22 @@ def _transpose(
     cotangents: Sequence[jax.Array], *operands: Any, **params: Any
 ) -> list[jax.Array | None]:
     swapped = [cotangents[0].conj() if ad.is_undefined_primal(x) else x for x in operands]
-    result = _frechet(*swapped, **params)[0].conj()
+    result = _frechet.bind(*swapped, **params)[0].conj()
     return [result if ad.is_undefined_primal(x) else None for x in operands]
 
 
-_frechet = Operation(
-    name="matrix_function",
-    result_types=lambda a, *_, **__: [jax.ShapeDtypeStruct(a.shape, a.dtype)],
-    batch_axes=lambda a, *_, **__: range(a.ndim - 2),
-    reference=_reference,
-    plan=lambda target, a, *_, **__: plan.ProductPlan(
-        math.prod(a.shape[:-2]), a.shape[-1], np.dtype(a.dtype)
-    ),
-    kernel=_kernel,
-    jvp=_jvp,
-    transpose=_transpose,
-    unsupported=_unsupported,
-    rule_params=("f",),
-    varies_alike=False,
+_frechet = define(
+    Operation(
+        name="matrix_function",
+        result_types=lambda a, *_, **__: [jax.ShapeDtypeStruct(a.shape, a.dtype)],
+        axes=lambda a, *_, **__: [axes.Batch()] * (a.ndim - 2),
+        reference=_reference,
+        plan=lambda target, a, *_, **__: plan.ProductPlan(
+            math.prod(a.shape[:-2]), a.shape[-1], np.dtype(a.dtype)
+        ),
+        kernel=_kernel,
+        jvp=_jvp,
+        transpose=_transpose,
+        unsupported=_unsupported,
+    )
 )

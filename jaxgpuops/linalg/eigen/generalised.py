@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxgpuops._core.choice import Implementation
+from jaxgpuops._core.operation import ForRules
 from jaxgpuops._core.sharding import call_with_auto_axes
 from jaxgpuops.linalg.eigen import derivative, ties
 from jaxgpuops.linalg.eigen.primitive import eigendecomposition, solve_at
@@ -77,7 +78,7 @@ def _original_vectors(v: jax.Array, x: jax.Array, sizes: jax.Array | None) -> ja
 
 class _Options(NamedTuple):
     vectors: bool
-    repeated_within: float | None
+    repeated_within: ForRules
     implementation: Implementation
 
 
@@ -111,7 +112,8 @@ def _tangents(
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     ordinary, d_ordinary = (hermitian(m[0], None) for m in (reduced, d_reduced))
     tied = _tied_pairs(*solution, sizes, *lax.stop_gradient(reduced[1:]))
-    motion = derivative.motion(ordinary, d_ordinary, solution, tied, sizes, options.repeated_within)
+    within = options.repeated_within.value
+    motion = derivative.motion(ordinary, d_ordinary, solution, tied, sizes, within)
     v, dv = jax.jvp(
         functools.partial(_original_vectors, sizes=sizes),
         (motion.v, reduced[1]),

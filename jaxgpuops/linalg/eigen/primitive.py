@@ -3,6 +3,7 @@
 It takes the matrices and, optionally, their sizes: int32, from 0 to n, of the batch's shape.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -11,10 +12,13 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxgpuops._core.choice import Implementation
-from jaxgpuops._core.operation import Operation
+from jaxgpuops._core import axes
+from jaxgpuops._core.choice import Implementation, Setting
+from jaxgpuops._core.operation import ForRules, Lax, Operation, Route
+from jaxgpuops._core.primitive import define
 from jaxgpuops._core.sharding import shard_like
 from jaxgpuops.linalg.eigen import derivative, reference
+from jaxgpuops.linalg.eigen.slower import why_slower
 from pallas_kernels import team
 from pallas_kernels.linalg.eigen import householder_ql, lane_jacobi, plan
 
@@ -26,6 +30,13 @@ def _result_types(a: Any, *_: Any, vectors: bool, **__: Any) -> list[jax.ShapeDt
 
 def _problem(a: Any, *_: Any, vectors: bool, **__: Any) -> tuple[int, int, np.dtype, bool]:
     return math.prod(a.shape[:-2]), a.shape[-1], np.dtype(a.dtype), vectors
+
+
+def _mind_parts(route: Route, setting: Setting, a: Any, *_: Any, **__: Any) -> Route:
+    """The reference's loop over the parts of a long batch would gather it."""
+    if isinstance(route, Lax):
+        return dataclasses.replace(route, gathers=reference.solves_in_parts(a))
+    return route
 
 
 def _kernel(
@@ -47,7 +58,7 @@ def _jvp(
     *,
     triangle: str | None,
     vectors: bool,
-    repeated_within: float | None,
+    repeated_within: ForRules,
     implementation: Implementation,
 ) -> tuple[list[jax.Array], list[jax.Array | None]]:
     a, *sizes = primals
@@ -56,7 +67,13 @@ def _jvp(
         return [w, v][: 1 + vectors], [None] * (1 + vectors)
     a, da = (shard_like(x, jax.typeof(v)) for x in (a, tangents[0]))
     return derivative.jvp(
-        a, da, (w, v), *sizes, triangle=triangle, vectors=vectors, repeated_within=repeated_within
+        a,
+        da,
+        (w, v),
+        *sizes,
+        triangle=triangle,
+        vectors=vectors,
+        repeated_within=repeated_within.value,
     )
 
 
@@ -72,26 +89,27 @@ def solve_at(
         *([lax.stop_gradient(a)] + ([] if sizes is None else [sizes])),
         triangle=triangle,
         vectors=True,
-        repeated_within=None,
+        repeated_within=ForRules(None),
         implementation=implementation,
     )
     return w, v
 
 
-eigendecomposition = Operation(
-    name="eigh",
-    result_types=_result_types,
-    batch_axes=lambda a, *_, **__: range(a.ndim - 2),
-    reference=reference.eigh,
-    plan=lambda target, *operands, **params: plan.choose(
-        target.device, *_problem(*operands, **params)
-    ),
-    kernel=_kernel,
-    jvp=_jvp,
-    rule_params=("repeated_within",),
-    lax_gathers=lambda a, *_, **__: reference.solves_in_parts(a),
-    unsupported=lambda a, *_, **__: plan.unsupported(a.shape[-1]),
-    slower=lambda device, *operands, **params: plan.why_slower(
-        device, *_problem(*operands, **params)
-    ),
+eigendecomposition = define(
+    Operation(
+        name="eigh",
+        result_types=_result_types,
+        axes=lambda a, *_, **__: [axes.Batch()] * (a.ndim - 2),
+        reference=reference.eigh,
+        plan=lambda target, *operands, **params: plan.choose(
+            target.device, *_problem(*operands, **params)
+        ),
+        kernel=_kernel,
+        jvp=_jvp,
+        reroute=_mind_parts,
+        unsupported=lambda a, *_, **__: plan.unsupported(a.shape[-1]),
+        slower=lambda device, *operands, **params: why_slower(
+            device, *_problem(*operands, **params)
+        ),
+    )
 )

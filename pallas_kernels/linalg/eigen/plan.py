@@ -180,22 +180,3 @@ def unsupported_products(n: int, dtype: np.dtype, derivative_order: int) -> str 
     if not isinstance(n, int) or n * n * dtype.itemsize > LARGEST_PRODUCT_BYTES:
         return "XLA does the products of matrices past one thread's registers"
     return None
-
-
-def why_slower(
-    device: team.Device, batch: int, n: int, dtype: np.dtype, vectors: bool
-) -> str | None:
-    """Where cuSOLVER measured faster. It can spread one matrix over many SMs."""
-    plan = choose(device, batch, n, dtype, vectors)
-    if isinstance(plan, LanePlan):
-        return None
-    if plan.layout.in_workspace:
-        if vectors or (dtype.kind == "c" and n * n * dtype.itemsize >= 2**20):
-            return "cuSOLVER is faster on matrices that are too large for shared memory"
-        slower = batch < n // 8
-    elif vectors and (dtype == np.float64 or (dtype == np.complex128 and n <= 64)):
-        # It has one fast route for a single matrix, and another for a batch up to n = 128.
-        slower = batch == 1 if n > 128 else n >= 60 and 1 < batch <= n // 5
-    else:
-        slower = False
-    return "cuSOLVER is faster on so few matrices of this size" if slower else None

@@ -1,0 +1,42 @@
+"""The roles that an operation gives its axes. Its batching and its sharding follow from them."""
+
+import dataclasses
+from collections.abc import Sequence
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """Its slices are independent, so `vmap` may add such an axis, and devices may divide it."""
+
+    broadcasts: bool = False  # Whether an operand may have a size of one, and so needs no copy.
+
+
+@dataclasses.dataclass(frozen=True)
+class Summed:
+    """The results are sums along it, with a size of one. Devices divide it, and add their parts."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """Result i reads the first operand from i - before to i + after. Each device gets all of it."""
+
+    before: int
+    after: int
+    boundary: str  # What lies past the ends.
+
+
+@dataclasses.dataclass(frozen=True)
+class Pointwise:
+    """Result i depends on element i and on i itself, so it is sharded as the operand is."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Whole:
+    """Any result may read all of it, as with a matrix's rows."""
+
+
+Role = Batch | Summed | Window | Pointwise | Whole
+
+
+def with_role(roles: Sequence[Role], *kinds: type[Role]) -> list[int]:
+    return [axis for axis, role in enumerate(roles) if isinstance(role, kinds)]

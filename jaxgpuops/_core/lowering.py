@@ -1,0 +1,74 @@
+"""Lowers a call of an operation: to one for each shard, to its kernel, or to plain lax."""
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+
+import jaxgpuops
+from jaxgpuops._core import compat, sharding, wide
+from jaxgpuops._core.choice import Implementation, Setting
+from jaxgpuops._core.operation import Lax, Operation, without_rule_params
+from jaxgpuops._core.sharding import division
+from pallas_kernels import team
+
+
+def lower(
+    operation: Operation,
+    primitive: Primitive,
+    for_cuda: bool,
+    ctx: Any,
+    *operands: Any,
+    implementation: Implementation,
+    **params: Any,
+) -> Any:
+    setting, arrays = _setting(ctx.module_context, for_cuda), [*ctx.avals_in, *ctx.avals_out]
+    if cut := operation.divide(setting, ctx.avals_in, implementation, **params):
+        params["implementation"] = implementation
+        if cut.summed:
+            params |= operation.partial_sums(setting, *ctx.avals_in, **params)
+        with _reference_settings(arrays):
+            return _lower_shards(primitive, cut, ctx, operands, **without_rule_params(params))
+    route = operation.route(setting, ctx.avals_in, implementation, **params)
+    if isinstance(route, Lax):
+        compute, settings = route.compute, _reference_settings(arrays)
+        if wide.are_narrowed(*(x.dtype for x in arrays)):
+            ctx = wide.with_wide_sizes(ctx)
+    else:
+        compute = functools.partial(operation.kernel, route.plan, route.target)
+        ctx, settings = compat.for_one_platform(ctx, setting.platform), team.kernel_settings()
+    with settings:
+        return sharding.lower_unsharded(functools.partial(compute, **params), ctx, operands)
+
+
+def _setting(module: Any, for_cuda: bool) -> Setting:
+    exporting = module.lowering_parameters.for_export
+    return Setting(
+        "cuda" if for_cuda else next(p for p in module.platforms if p != "cuda"),
+        team.present_device(),
+        exporting,
+        partitioned=sharding.is_partitioned(module.axis_context),
+        calls_back=not exporting and not division.is_called_back(module.axis_context),
+    )
+
+
+def _lower_shards(
+    primitive: Primitive, cut: division.Division, ctx: Any, operands: Any, **params: Any
+) -> Any:
+    """Each shard is this operation again, and so gets a plan for its own size."""
+    on_shard = functools.partial(primitive.bind, **params)
+    if division.is_explicit(ctx.avals_in):
+        return division.lower_explicit(on_shard, cut, ctx, operands)
+    described = repr((jaxgpuops.__version__, primitive.name, params)).encode()
+    return division.lower_auto(on_shard, hashlib.sha256(described).hexdigest(), cut, ctx, operands)
+
+
+def _reference_settings(arrays: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
+    """A kernel's, but with 64-bit types only where needed: they change an export's sizes."""
+    huge = any(isinstance(x.size, int) and x.size >= 2**31 for x in arrays)
+    narrowed = wide.are_narrowed(*(x.dtype for x in arrays))
+    return team.kernel_settings(x64=huge or narrowed or jax.config.jax_enable_x64)

@@ -1,4 +1,4 @@
-"""What a GPU allows a launch, for the card in this machine or for a named one."""
+"""What a GPU allows a launch and how fast it is, for the card in this machine or a named one."""
 
 import dataclasses
 
@@ -18,6 +18,19 @@ class Device:
     max_team_size = 1024
     max_grid_size = 2**31 - 1
     registers_per_sm = 65536
+
+    # What the planners' models know of speed. These are the H200's figures, and serve for all GPUs.
+    # Times are in cycles of an SM, and rates are for each SM.
+    cycles_per_us = 1980
+    launch_cycles = 4000
+    schedulers = 4  # Each issues one warp's instruction in a cycle.
+    banks = 32  # Of shared memory, each four bytes wide.
+    line_bytes = 128  # Of L1 and L2.
+    l2_bytes = 50_000_000
+    l2_bytes_per_cycle = 64
+    l2_latency = 340
+    memory_bytes_per_cycle = 18.4  # The data sheet's 4.8 TB/s. No kernel reaches it.
+    memory_latency = 825
 
     @property
     def supported(self) -> bool:
@@ -86,6 +99,11 @@ NAMED_DEVICES = {
 
 # With no GPU present Mosaic lowers for sm_90, so plans must suit that too.
 ASSUMED_DEVICE = NAMED_DEVICES["H100"]
+
+
+def overlapped(*cycles: float, sharpness: float) -> float:
+    """The time of units that work side by side: the longest, and more where others are close."""
+    return sum([each**sharpness for each in cycles]) ** (1 / sharpness)
 
 
 def named_device(name: str) -> Device:

@@ -16,7 +16,7 @@ from tests.support.conv_checks import all_passes
 from tests.support.dense_cases import REAL_LAYERS, ROLES, as_pass, dense_layer, square
 
 LAYER = square(32, 28, 64, 128, 3)
-LANE_KERNELS = {"rolling", "tiled", "global"}
+GENERAL_KERNELS = {"rolling", "tiled", "global"}
 
 
 def explain(layer=LAYER, dtype="bfloat16", device="H100", **options):
@@ -56,12 +56,12 @@ def test_what_the_tensor_cores_do_not_take(obstacle):
     if not team.named_device(obstacle.get("device", "H100")).supported:
         pytest.skip("this JAX has no kernels for it")
     assert kernels(**obstacle) == {"reference"}
-    assert kernels(**obstacle, implementation="pallas") <= LANE_KERNELS
+    assert kernels(**obstacle, implementation="pallas") <= GENERAL_KERNELS
 
 
-def test_a_repeating_boundary_and_the_interpreter_use_lanes():
-    assert explain(boundary="wrap", implementation="pallas")[0].kernel in LANE_KERNELS
-    assert kernels(implementation="interpret") <= LANE_KERNELS
+def test_a_repeating_boundary_and_the_interpreter_use_the_general_kernels():
+    assert explain(boundary="wrap", implementation="pallas")[0].kernel in GENERAL_KERNELS
+    assert kernels(implementation="interpret") <= GENERAL_KERNELS
 
 
 @pytest.mark.parametrize(

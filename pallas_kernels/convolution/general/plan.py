@@ -42,10 +42,10 @@ def _staged(tiling: DirectTiling, device: team.Device) -> DirectTiling | None:
     return staged if staged.policy.shared_bytes <= device.max_shared_bytes else None
 
 
-def _direct(problem: Problem, device: team.Device) -> Iterator[DirectTiling]:
+def _direct(problem: Problem, device: team.Device, c: cost.Constants) -> Iterator[DirectTiling]:
     def cycles_when_split(tiling: DirectTiling) -> float:
         ways = list(candidates.splits(tiling, device))
-        return min(cost.cycles(way, device) for way in ways[::-3])
+        return min(cost.cycles(way, device, c) for way in ways[::-3])
 
     for tile in heapq.nsmallest(FINALISTS, candidates.direct_tiles(problem), cycles_when_split):
         for tiling in candidates.blocks(tile):
@@ -54,19 +54,22 @@ def _direct(problem: Problem, device: team.Device) -> Iterator[DirectTiling]:
             yield from candidates.splits(tiling, device)
 
 
-def tilings(problem: Problem, for_filter: bool, device: team.Device) -> list[Tiling]:
+def ranked(
+    problem: Problem, for_filter: bool, device: team.Device, c: cost.Constants = cost.FITTED
+) -> list[Tiling]:
+    """The finalists of both kernels, best first."""
     if for_filter:
-        return [
-            *candidates.rolling_gradients(problem, device),
-            *_direct(problem.for_filter(), device),
-        ]
-    return [*candidates.rolling(problem), *_direct(problem, device)]
+        rolling, problem = candidates.rolling_gradients(problem, device), problem.for_filter()
+    else:
+        rolling = candidates.rolling(problem)
+    tilings: list[Tiling] = [*rolling, *_direct(problem, device, c)]
+    return sorted(tilings, key=lambda tiling: cost.cycles(tiling, device, c))
 
 
 @functools.lru_cache(maxsize=256)
 def plan(problem: Problem, for_filter: bool, device: team.Device) -> Plan:
     """For the problem's result, or for the gradient in its filter."""
-    best = min(tilings(problem, for_filter, device), key=lambda t: cost.cycles(t, device))
+    best = ranked(problem, for_filter, device)[0]
     limit = f"the {device.max_shared_bytes // team.KIB} KiB of shared memory"
     if isinstance(best, RollingTiling):
         return Plan("rolling", best, "a thread's registers hold the filters of its channels")

@@ -66,8 +66,8 @@ def forward(problem: Problem, device: team.Device) -> Iterator[ForwardTiling]:
             first, *others = schedule.sizes
             sizes = (first if shares_data else team.ceil_div(first, 2), *others)
             channel_tiles = team.ceil_div(problem.outputs, SUM_ROWS * (1 + shares_data))
-            for_each_core = math.prod(sizes) * channel_tiles // device.sm_count
-            fewest = min(for_each_core // 2, 64, math.prod(sizes) // 4)
+            for_each_sm = math.prod(sizes) * channel_tiles // device.sm_count
+            fewest = min(for_each_sm // 2, 64, math.prod(sizes) // 4)
             for tile in _tiles(_choices(sizes), fewest, WIDEST_SUMS):
                 tiling = ForwardTiling(schedule, tile, device, shares_data, keeps_weights=False)
                 if not _can_launch(tiling):

@@ -19,7 +19,7 @@ MOST_TAPS = 1024  # The planner lists them all,
 MOST_BLOCKS = 8192  # and so it does the rows of inputs at each tap.
 MOST_VIEWS = 17  # One for each phase of the data and of the result. Each takes 0.2 s to compile.
 LARGEST_INDEX = 2**30  # Coordinates, and the numbers of tiles, are int32.
-LONGEST_STRIDE = 2**38  # The copy engine allows 2^40 bytes.
+LONGEST_STRIDE = 2**38  # TMA allows 2^40 bytes.
 SMALL_TILE = 1024  # A large problem has no tile of fewer results.
 
 
@@ -73,10 +73,12 @@ def takes(problem: Problem) -> bool:
     )
 
 
-def ranked(problem: Problem, device: team.Device) -> list[ForwardTiling] | list[GradientTiling]:
-    if problem.role == "w":
-        return sorted(candidates.gradient(problem, device), key=cost.gradient)
-    return sorted(candidates.forward(problem, device), key=cost.forward)
+def ranked(
+    problem: Problem, device: team.Device, c: cost.Constants = cost.FITTED
+) -> list[ForwardTiling | GradientTiling]:
+    """All the candidates, best first."""
+    tilings = candidates.gradient if problem.role == "w" else candidates.forward
+    return sorted(tilings(problem, device), key=lambda tiling: cost.cycles(tiling, c))
 
 
 @functools.lru_cache(maxsize=256)

@@ -17,6 +17,7 @@ MAX_RUN = 32  # Runs of up to 64 gain 2% at best, and lose 7% on small filters.
 MAX_CHUNK = 33
 MAX_UNROLLED_PRODUCTS = 1100  # Of run x chunk. More gains little, and is slower to compile.
 PIECE_BYTES = 24 * team.KIB, 52 * team.KIB  # Eight or four teams to an SM, to overlap staging.
+SHORT_CHUNK_COST = 1.05  # A short last chunk is a second copy of the code, and stalls the others.
 MAX_WASTE = 1.8  # A layout with this many times the least arithmetic is not considered.
 
 
@@ -27,7 +28,7 @@ def _lengths(total: int, longest: int, odd: bool) -> list[int]:
     return [n for n in range(longest, longest // 2, -1) if n % 2 or not odd]
 
 
-def _register_tiles(problem: Problem) -> Iterator[tuple[int, int, int]]:
+def _register_tiles(problem: Problem, c: cost.Constants) -> Iterator[tuple[int, int, int]]:
     """Each (run axis, run, chunk) to try: the best pair for each of a few lengths of run."""
     axes, product_cost = problem.axes, cost.product_cost(problem.sum_type)
     longest_run = MAX_RUN if problem.sum_type.itemsize <= 8 else MAX_RUN // 2
@@ -44,8 +45,8 @@ def _register_tiles(problem: Problem) -> Iterator[tuple[int, int, int]]:
 
         def work(pair: tuple[int, int]) -> float:
             steps = team.ceil_div(outputs, pair[0]) * team.ceil_div(taps, pair[1])
-            # A short last chunk is a second copy of the code, and stalls the other threads.
-            return steps * cost.step_instructions(problem, *pair) * (1.05 if taps % pair[1] else 1)
+            penalty = SHORT_CHUNK_COST if taps % pair[1] else 1
+            return steps * cost.step_instructions(problem, *pair, c) * penalty
 
         return min(pairs, key=work)
 
@@ -72,11 +73,11 @@ def _spreads(threads: int, limits: Sequence[int], choices: int) -> Iterator[Shap
             yield (*outer, count)
 
 
-def _layouts(problem: Problem) -> Iterator[Tiling]:
+def _layouts(problem: Problem, c: cost.Constants) -> Iterator[Tiling]:
     """Each arrangement of threads to try, with the whole filter as its piece."""
     taps = tuple(axis.taps for axis in problem.axes)
     for (run_axis, run, chunk), team_size in itertools.product(
-        _register_tiles(problem), TEAM_SIZES
+        _register_tiles(problem, c), TEAM_SIZES
     ):
         runs, chunks = list(problem.result_shape), list(taps)
         runs[run_axis] = team.ceil_div(runs[run_axis], run)
@@ -94,7 +95,7 @@ def _layouts(problem: Problem) -> Iterator[Tiling]:
                 )
 
 
-def _work(tiling: Tiling) -> float:
+def _work(tiling: Tiling, c: cost.Constants) -> float:
     """Issue slots for the products alone, over all tiles: a bound that weeds layouts cheaply."""
     steps = math.prod(
         team.ceil_div(axis.taps, threads * length)
@@ -102,7 +103,7 @@ def _work(tiling: Tiling) -> float:
             tiling.problem.axes, tiling.tap_threads, tiling.chunk_shape, strict=True
         )
     )
-    per_step = cost.step_instructions(tiling.problem, tiling.run, tiling.chunk)
+    per_step = cost.step_instructions(tiling.problem, tiling.run, tiling.chunk, c)
     return math.prod(tiling.tiles) * tiling.team_size * steps * per_step
 
 
@@ -152,9 +153,9 @@ def _splits(tiling: Tiling, device: team.Device) -> Iterator[Tiling]:
             yield dataclasses.replace(tiling, splits=splits)
 
 
-def whole(problem: Problem) -> list[Tiling]:
+def whole(problem: Problem, c: cost.Constants) -> list[Tiling]:
     """Tilings that hold the whole filter at once, and keep their threads busy."""
-    layouts = [(_work(layout), layout) for layout in _layouts(problem)]
+    layouts = [(_work(layout, c), layout) for layout in _layouts(problem, c)]
     least = min(work for work, _ in layouts)
     return [layout for work, layout in layouts if work <= MAX_WASTE * least]
 

@@ -1,7 +1,4 @@
-"""A rough model of a tiling's time, in cycles of one Hopper SM. It ranks tilings and methods.
-
-Its constants are fitted to timings of a few hundred tilings on an H200.
-"""
+"""A rough model of a tiling's time, in cycles of one SM. It ranks tilings and methods."""
 
 import collections
 import dataclasses
@@ -13,15 +10,35 @@ import numpy as np
 from pallas_kernels import team
 from pallas_kernels.filtering.direct.problem import Problem
 from pallas_kernels.filtering.direct.tiling import Shape, Tiling, sweep_of
+from pallas_kernels.team.device import overlapped
 
-SCHEDULERS = 4  # Each issues one warp's instruction in a cycle.
-BANKS = 32
-LINE_BYTES = 128
-TORN_ROW_BYTES = 64  # Extra traffic for a row of outputs that ends inside a sector.
-CACHE_BYTES_PER_CYCLE = 32  # From L2 to one SM.
-MEMORY_BYTES_PER_CYCLE = 17  # From device memory, for each SM.
-STAGING_LATENCY = 2000  # A piece's trip from device memory, with its barriers.
-SUM_KERNEL_CYCLES = 4000  # The launch that adds the splits' partial sums.
+
+@dataclasses.dataclass(frozen=True)
+class Constants:
+    """What is particular to these kernels. `python -m tools.planners fit` fits them."""
+
+    issue_cycles: float = 1.0  # Of a scheduler, for each instruction.
+    loop_instructions: float = 6.0  # In a step, beside its products and loads.
+    sweep_cost: float = 1.0  # For each instruction that `sweep_of` counts.
+    piece_instructions: float = 30.0
+    tile_instructions: float = 40.0
+    store_instructions: float = 2.0  # For each output.
+    shared_cycles: float = 1.0  # For each pass over the banks.
+    exchange_passes: float = 2.0  # For each sum that leaves through shared memory.
+    staging_passes: float = 3.0  # For each warp's worth of staged elements.
+    l2_efficiency: float = 0.5
+    memory_efficiency: float = 0.924
+    torn_row_bytes: float = 64.0  # Extra traffic for a row of outputs that ends inside a sector.
+    sharpness: float = 4.0  # The higher, the better the SM's units overlap.
+    staging_latencies: float = 2.4242  # Of memory, for a piece's trip and its barriers.
+    l2_stall: float = 1.0  # The share of its time in L2 that a team waits for.
+    step_stall: float = 0.6  # The share of its busy time that a lone warp would wait for.
+    tail: float = 0.1  # Of a team's time, that an SM idles at the end for each other team.
+    uneven_tail: float = 0.5  # More, by how far the longest team's work exceeds the mean.
+    most_unevenness: float = 3.0
+
+
+FITTED = Constants()
 
 
 def product_cost(dtype: np.dtype) -> int:
@@ -29,9 +46,10 @@ def product_cost(dtype: np.dtype) -> int:
     return {"f4": 1, "f8": 2, "i4": 2, "i8": 8, "c8": 4, "c16": 8}[f"{dtype.kind}{dtype.itemsize}"]
 
 
-def step_instructions(problem: Problem, run: int, chunk: int) -> int:
+def step_instructions(problem: Problem, run: int, chunk: int, c: Constants) -> float:
     """To apply one chunk to one run: the products, the loads of both factors, and the loop."""
-    return run * chunk * product_cost(problem.sum_type) + (run + chunk - 1) + chunk + 6
+    products = run * chunk * product_cost(problem.sum_type)
+    return products + (run + chunk - 1) + chunk + c.loop_instructions
 
 
 def registers(tiling: Tiling) -> int:
@@ -53,12 +71,11 @@ def bank_conflicts(tiling: Tiling) -> tuple[float, float]:
     """The passes that one warp's load takes from the footprint, and from the piece."""
     words = tiling.problem.sum_type.itemsize // 4
     lanes = team.WARP_SIZE // words  # A wide load serves only part of the warp in a pass.
+    banks = team.Device.banks // words
 
     def passes(indices: list[int]) -> float:
         groups = [set(indices[i : i + lanes]) for i in range(0, len(indices), lanes)]
-        busiest = [
-            max(collections.Counter(i % (BANKS // words) for i in g).values()) for g in groups
-        ]
+        busiest = [max(collections.Counter(i % banks for i in g).values()) for g in groups]
         return sum(busiest) / len(busiest)
 
     terms = _first_terms(dataclasses.replace(tiling, row_padding=0))  # All paddings share these.
@@ -103,11 +120,16 @@ def _steps_and_pieces(tiling: Tiling, visited: list[float]) -> tuple[float, floa
 
 def _bytes_moved(box: Shape, shape: Shape, itemsize: int) -> float:
     """Rows are read in whole cache lines, unless they are whole and so follow each other."""
-    ragged_ends = LINE_BYTES if box[-1] < shape[-1] else 0
+    ragged_ends = team.Device.line_bytes if box[-1] < shape[-1] else 0
     return math.prod(box[:-1]) * (box[-1] * itemsize + ragged_ends)
 
 
-def cycles(tiling: Tiling, device: team.Device, conflicts: tuple[float, float] = (1, 1)) -> float:
+def cycles(
+    tiling: Tiling,
+    device: team.Device,
+    c: Constants = FITTED,
+    conflicts: tuple[float, float] = (1, 1),
+) -> float:
     problem, policy, run, chunk = tiling.problem, tiling.policy, tiling.run, tiling.chunk
     warps = tiling.team_size / team.WARP_SIZE
     words = problem.sum_type.itemsize // 4
@@ -119,41 +141,44 @@ def cycles(tiling: Tiling, device: team.Device, conflicts: tuple[float, float] =
     steps *= own_pieces / pieces
 
     window = run + chunk - 1
-    staging = sum(
+    staging = c.piece_instructions + c.sweep_cost * sum(
         sweep_of(box, tiling.team_size).instructions
         for box in (tiling.footprint, tiling.filter_box)
     )
-    writing = 2 * run
+    writing = c.tile_instructions + c.store_instructions * run
     if not tiling.stores_directly:
         passes = 1 + math.prod(tiling.tap_threads) // 2
-        writing += passes * sweep_of(tiling.tile, tiling.team_size).instructions
-    per_step = step_instructions(problem, run, chunk)
-    issue = warps * (steps * per_step + own_pieces * (staging + 30) + writing + 40) / SCHEDULERS
+        writing += passes * c.sweep_cost * sweep_of(tiling.tile, tiling.team_size).instructions
+    per_step = step_instructions(problem, run, chunk, c)
+    instructions = steps * per_step + own_pieces * staging + writing
+    issue = c.issue_cycles * warps * instructions / device.schedulers
 
     staged = math.prod(tiling.footprint) + math.prod(tiling.filter_box)
     loads = warps * steps * (window * conflicts[0] + chunk / tiling.weights_per_load * conflicts[1])
-    exchanged = 0 if tiling.stores_directly else 2 * warps * run
-    shared = words * (loads + exchanged + 3 * own_pieces * staged / team.WARP_SIZE)
+    exchanged = 0 if tiling.stores_directly else c.exchange_passes * warps * run
+    stores = c.staging_passes * own_pieces * staged / team.WARP_SIZE
+    shared = c.shared_cycles * words * (loads + exchanged + stores)
 
     read = _bytes_moved(tiling.footprint, problem.data_shape, problem.data_type.itemsize)
     read += _bytes_moved(tiling.filter_box, problem.filter_shape, problem.filter_type.itemsize)
     written = _bytes_moved(tiling.tile, problem.result_shape, problem.result_type.itemsize)
-    cache = (own_pieces * read + written) / CACHE_BYTES_PER_CYCLE
+    l2 = (own_pieces * read + written) / (c.l2_efficiency * device.l2_bytes_per_cycle)
     torn_rows = math.prod(tiling.tile[:-1]) * (tiling.tiles[-1] > 1)
-    moved = problem.total_bytes / policy.league_size + torn_rows * TORN_ROW_BYTES
-    memory = moved / MEMORY_BYTES_PER_CYCLE
+    memory_rate = c.memory_efficiency * device.memory_bytes_per_cycle
+    memory = (problem.total_bytes / policy.league_size + torn_rows * c.torn_row_bytes) / memory_rate
 
-    # The units work side by side, but never perfectly; a norm is a maximum with soft corners.
-    busy = sum(unit**4 for unit in (issue, shared, cache, memory)) ** 0.25
+    busy = overlapped(issue, shared, l2, memory, sharpness=c.sharpness)
     teams_per_sm = team.ceil_div(policy.league_size, device.sm_count)
     resident = min(teams_per_sm, max(1, team.resident_teams(policy, device, registers(tiling))))
     # Other teams fill the waits for staging, and other warps the waits within a step.
-    stalls = (own_pieces * STAGING_LATENCY + cache + busy * 0.6 / warps) / resident
+    latency = own_pieces * c.staging_latencies * device.memory_latency
+    stalls = (latency + c.l2_stall * l2 + c.step_stall * busy / warps) / resident
     # An SM is partly idle while its last teams finish, the more so when their work differs.
     longest_over_mean = math.prod(axis.taps for axis in problem.axes) / math.prod(visited)
-    ragged_end = 0.1 * (resident - 1) + 0.5 * resident * min(longest_over_mean - 1, 3)
-    total = teams_per_sm * (busy + stalls) + ragged_end * busy
+    unevenness = min(longest_over_mean - 1, c.most_unevenness)
+    tail = c.tail * (resident - 1) + c.uneven_tail * resident * unevenness
+    total = device.launch_cycles + teams_per_sm * (busy + stalls) + tail * busy
     if tiling.splits > 1:
         partial_bytes = tiling.splits * math.prod(problem.result_shape) * problem.sum_type.itemsize
-        total += SUM_KERNEL_CYCLES + partial_bytes / device.sm_count / MEMORY_BYTES_PER_CYCLE
+        total += device.launch_cycles + partial_bytes / device.sm_count / memory_rate
     return total

@@ -30,26 +30,36 @@ def _by(shape: Shape) -> str:
     return "x".join(map(str, shape))
 
 
-def _with_fewest_conflicts(tiling: Tiling, device: team.Device) -> tuple[float, Tiling]:
+def _with_fewest_conflicts(
+    tiling: Tiling, device: team.Device, c: cost.Constants
+) -> tuple[float, Tiling]:
     """The tiling with its best row padding, and its cost."""
     best, fewest = tiling, cost.bank_conflicts(tiling)
-    for padding in range(1, min(cost.BANKS, tiling.footprint[-1] // 2 + 2)):
+    for padding in range(1, min(device.banks, tiling.footprint[-1] // 2 + 2)):
         if fewest[0] == 1 or len(tiling.footprint) == 1:
             break
         padded = dataclasses.replace(tiling, row_padding=padding)
         if padded.fits(device) and (conflicts := cost.bank_conflicts(padded)) < fewest:
             best, fewest = padded, conflicts
-    return cost.cycles(best, device, fewest), best
+    return cost.cycles(best, device, c, fewest), best
+
+
+def ranked(problem: Problem, device: team.Device, c: cost.Constants = cost.FITTED) -> list[Tiling]:
+    """The finalists, best first."""
+    layouts = candidates.whole(problem, c)
+    tilings = [t for t in layouts if t.fits(device)] or candidates.in_pieces(layouts, device)
+    finalists = heapq.nsmallest(FINALISTS, tilings, key=lambda t: cost.cycles(t, device, c))
+    padded = [_with_fewest_conflicts(tiling, device, c) for tiling in finalists]
+    return [tiling for _, tiling in sorted(padded, key=lambda pair: pair[0])]
+
+
+def plan_with(tiling: Tiling, device: team.Device) -> Plan:
+    is_whole = tiling.piece == tuple(axis.taps for axis in tiling.problem.axes)
+    kernel, verb = ("tiled", "fits") if is_whole else ("global", "exceeds")
+    limit = device.max_shared_bytes // team.KIB
+    return Plan(kernel, tiling, f"a tile's footprint {verb} the {limit} KiB of shared memory")
 
 
 @functools.lru_cache(maxsize=256)
 def plan(problem: Problem, device: team.Device) -> Plan:
-    layouts = candidates.whole(problem)
-    if tilings := [layout for layout in layouts if layout.fits(device)]:
-        kernel, verb = "tiled", "fits"
-    else:
-        kernel, verb, tilings = "global", "exceeds", candidates.in_pieces(layouts, device)
-    finalists = heapq.nsmallest(FINALISTS, tilings, key=lambda t: cost.cycles(t, device))
-    _, best = min((_with_fewest_conflicts(t, device) for t in finalists), key=lambda pair: pair[0])
-    limit = device.max_shared_bytes // team.KIB
-    return Plan(kernel, best, f"a tile's footprint {verb} the {limit} KiB of shared memory")
+    return plan_with(ranked(problem, device)[0], device)

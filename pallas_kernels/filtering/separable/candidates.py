@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.filtering.direct.cost import BANKS
 from pallas_kernels.filtering.problem import Axis
 from pallas_kernels.filtering.separable import cost
 from pallas_kernels.filtering.separable.problem import Problem, Shape
@@ -41,7 +40,7 @@ def _planes(axes: Sequence[Axis], room: int) -> Iterator[Shape]:
             yield from ((*outer, length) for outer in _planes(axes[:-1], room // length))
 
 
-def _layout(problem: Problem, team_size: int, slab: int, plane: Shape) -> Tiling:
+def _layout(problem: Problem, team_size: int, slab: int, plane: Shape, c: cost.Constants) -> Tiling:
     """With the whole stream axis in one tile."""
     shape = [slab, *(n + axis.taps - 1 for n, axis in zip(plane, problem.axes[1:], strict=True))]
     boxes, passes = [Box(tuple(shape))], []
@@ -49,17 +48,19 @@ def _layout(problem: Problem, team_size: int, slab: int, plane: Shape) -> Tiling
         shape[axis] = plane[axis - 1]
         runs = [run for run in range(4, LONGEST_RUN + 1) if shape[axis] % run == 0]
         options = [SlabFilter(axis, run, tuple(shape)) for run in runs]
-        passes.append(min(options, key=lambda p: cost.pass_instructions(problem, team_size, p)))
+        passes.append(min(options, key=lambda p: cost.pass_instructions(problem, team_size, p, c)))
         boxes.append(Box(tuple(shape)))
     tile = problem.axes[0].outputs, *plane
     return Tiling(problem, team_size, tile, tuple(passes), tuple(boxes))
 
 
-def layouts(problem: Problem, device: team.Device) -> Iterator[Tiling]:
+def layouts(
+    problem: Problem, device: team.Device, c: cost.Constants = cost.FITTED
+) -> Iterator[Tiling]:
     for team_size in TEAM_SIZES:
         planes = {p for n in COLUMNS for p in _planes(problem.axes[1:], n * team_size)}
         for plane, slab in itertools.product(sorted(planes), SLABS):
-            tiling = _layout(problem, team_size, slab, plane)
+            tiling = _layout(problem, team_size, slab, plane, c)
             # Half of an SM's memory leaves room for padding, and for a second team.
             fits = 2 * tiling.policy.shared_bytes <= device.max_shared_bytes
             if fits and cost.registers(tiling) <= MOST_REGISTERS:
@@ -94,6 +95,6 @@ def with_padding(tiling: Tiling) -> Tiling:
     """The tiling with the least padding that gives each box its fewest bank conflicts."""
     boxes = []
     for index, box in enumerate(tiling.boxes):
-        options = [Box(box.shape, *pads) for pads in np.ndindex(2, BANKS)]
+        options = [Box(box.shape, *pads) for pads in np.ndindex(2, team.Device.banks)]
         boxes.append(min(options, key=lambda b: (_conflicts(tiling, index, b), b.size)))
     return dataclasses.replace(tiling, boxes=tuple(boxes))

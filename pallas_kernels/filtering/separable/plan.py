@@ -21,7 +21,6 @@ from pallas_kernels.filtering.separable.tiling import Tiling
 MOST_FUSED = 3  # A fourth axis's halo would leave no room for outputs.
 MOST_TAPS = 49  # With more, arithmetic takes longer than the trip through memory that is saved.
 FINALISTS = 16  # Layouts that are tried with every span.
-LAUNCH_CYCLES = 4000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,12 +53,11 @@ class Plan:
         return "; ".join(str(stage.launch) for stage in self.stages)
 
 
-@functools.lru_cache(maxsize=256)
-def best_tiling(problem: Problem, device: team.Device) -> Tiling | None:
-    """None if no tiling fits the device."""
+def ranked(problem: Problem, device: team.Device, c: cost.Constants = cost.FITTED) -> list[Tiling]:
+    """The finalists, best first. They have no padding yet."""
 
     def cycles(tiling: Tiling) -> float:
-        return cost.cycles(tiling, device)
+        return cost.cycles(tiling, device, c)
 
     def roughly(layout: Tiling) -> float:
         """With the stream axis cut into just enough parts to fill the device."""
@@ -67,9 +65,15 @@ def best_tiling(problem: Problem, device: team.Device) -> Tiling | None:
         span = max(team.ceil_div(layout.tile[0], parts), layout.slab)
         return cycles(dataclasses.replace(layout, tile=(span, *layout.tile[1:])))
 
-    finalists = heapq.nsmallest(FINALISTS, candidates.layouts(problem, device), key=roughly)
-    tilings = [tiling for layout in finalists for tiling in candidates.spans(layout)]
-    return candidates.with_padding(min(tilings, key=cycles)) if tilings else None
+    finalists = heapq.nsmallest(FINALISTS, candidates.layouts(problem, device, c), key=roughly)
+    return sorted((t for layout in finalists for t in candidates.spans(layout)), key=cycles)
+
+
+@functools.lru_cache(maxsize=256)
+def best_tiling(problem: Problem, device: team.Device) -> Tiling | None:
+    """None if no tiling fits the device."""
+    tilings = ranked(problem, device)
+    return candidates.with_padding(tilings[0]) if tilings else None
 
 
 def plan(
@@ -103,7 +107,7 @@ def plan(
         return Stage(axes, tiling, result, cost.cycles(tiling, device)) if tiling else None
 
     def total(stages: Sequence[Stage]) -> float:
-        return sum(stage.cycles + LAUNCH_CYCLES for stage in stages)
+        return sum(stage.cycles for stage in stages)
 
     @functools.cache
     def fastest(data: Any, axes: tuple[int, ...]) -> tuple[Stage, ...]:

@@ -29,7 +29,10 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("bench", help="time the kernels beside stock JAX, on a GPU")
     command.add_argument("family", nargs="?", choices=list(FAMILIES), help="default: all")
     command.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
-    command.set_defaults(run=lambda args: bench.run(args.family, args.json))
+    command.add_argument(
+        "--compare", type=Path, metavar="FILE", help="fail if a row is slower than in this run"
+    )
+    command.set_defaults(run=lambda args: bench.run(args.family, args.json, args.compare))
 
     command = commands.add_parser(
         "info", help='show versions, the device, and what "auto" will use'

@@ -43,9 +43,7 @@ def step_row(shape: tuple[int, ...], dtype: str) -> Row:
         [x, parameters],
         lambda result: relative_error(result[0], jax.jit(by_lax)(x, parameters)[0]),
         bytes_moved=2 * x.nbytes,
-        target=1,
         peers={"with lax": by_lax},
-        whole_program=True,
         tf32=True,
     )
 

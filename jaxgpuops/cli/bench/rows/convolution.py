@@ -111,19 +111,17 @@ def _error(layer: Layer, name: str, operands: list[jax.Array], result: jax.Array
     return relative_error(np.asarray(result[(y, x, w)[PASSES.index(name)]]), expected)
 
 
-def rows_for_layer(layer: Layer, targets: tuple[float, ...], **peers: Function) -> Iterator[Row]:
-    """With no peers, the targets are beside the floor."""
+def rows_for_layer(layer: Layer, **peers: Function) -> Iterator[Row]:
     operands = [normal(shape, layer.dtype, seed) for seed, shape in enumerate(layer.shapes)]
     x, w, y = (array.nbytes for array in operands)
     read = math.prod(min(taps / layer.stride, 1) for taps in layer.taps)  # A stride may skip some.
-    for name, target in zip(PASSES, targets, strict=True):
+    for name in PASSES:
         yield Row(
             f"{layer}, {name}",
             _pass(name, layer.by_us),
             operands,
             functools.partial(_error, layer, name, operands),
             bytes_moved=(x if name == PASSES[1] else int(x * read)) + w + y,
-            target=target,
             peers={key: _pass(name, functools.partial(f, layer)) for key, f in peers.items()},
             products=layer.products,
             unit=f"{8 * operands[0].dtype.itemsize}-bit tensor" if layer.outputs else None,
@@ -133,14 +131,14 @@ def rows_for_layer(layer: Layer, targets: tuple[float, ...], **peers: Function) 
 
 def conv_rows() -> Iterator[Row]:
     cudnn: dict[str, Any] = {"cuDNN": Layer.by_lax}
-    for layer, targets, peers in [
-        (Layer((128, 56, 56, 128), (3, 3), width=4), (1.2, 1.2, 1), cudnn),
-        (Layer((128, 56, 56, 144), (3, 3)), (1.2, 1.2, 1.2), cudnn),
-        (Layer((128, 56, 56, 96), (7, 7)), (2.2, 2.2, 1.5), cudnn),
-        (Layer((128, 56, 56, 96), (7, 7), "float32"), (4, 4, 25), cudnn),
-        (Layer((64, 32, 32, 384), (31, 31)), (25, 25, 25), cudnn),
+    for layer, peers in [
+        (Layer((128, 56, 56, 128), (3, 3), width=4), cudnn),
+        (Layer((128, 56, 56, 144), (3, 3)), cudnn),
+        (Layer((128, 56, 56, 96), (7, 7)), cudnn),
+        (Layer((128, 56, 56, 96), (7, 7), "float32"), cudnn),
+        (Layer((64, 32, 32, 384), (31, 31)), cudnn),
         # cuDNN is far too slow on these two to be a measure.
-        (Layer((64, 64, 64, 256), (3, 3), dilation=4), (1 / 1.7,) * 3, {}),
-        (Layer((16, 4096, 2048), (4,), causal=True), (1.4, 4, 1.7), {"slices": Layer.by_slices}),
+        (Layer((64, 64, 64, 256), (3, 3), dilation=4), {}),
+        (Layer((16, 4096, 2048), (4,), causal=True), {"slices": Layer.by_slices}),
     ]:
-        yield from rows_for_layer(layer, targets, **peers)
+        yield from rows_for_layer(layer, **peers)

@@ -1,6 +1,5 @@
 """The benchmark's rows for dense layers: the tensor-core kernels, and ResNet-50 under "auto"."""
 
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,17 +13,17 @@ def _layer(shape: tuple[int, ...], outputs: int, taps: int, **options: Any) -> L
 
 def dense_rows() -> Iterator[Row]:
     """With "pallas", so that each row times the kernel even where "auto" would not use it."""
-    for layer, targets in [
-        (_layer((128, 56, 56, 64), 64, 3), (1, 1, 0.8)),
-        (_layer((128, 28, 28, 128), 128, 3), (1, 1, 0.8)),
-        (_layer((128, 14, 14, 256), 256, 3), (0.95, 0.95, 0.8)),
-        (_layer((128, 56, 56, 64), 256, 1), (0.95, 0.95, 0.8)),
-        (_layer((128, 224, 224, 3), 64, 7, stride=2), (2, 0, 1)),
-        (_layer((128, 28, 28, 128), 128, 3, dtype="float32"), (0.9, 0.9, 0.7)),
-        (_layer((8, 32, 32, 32, 64), 64, 3), (1.7, 1.7, 1.4)),
+    for layer in [
+        _layer((128, 56, 56, 64), 64, 3),
+        _layer((128, 28, 28, 128), 128, 3),
+        _layer((128, 14, 14, 256), 256, 3),
+        _layer((128, 56, 56, 64), 256, 1),
+        _layer((128, 224, 224, 3), 64, 7, stride=2),
+        _layer((128, 28, 28, 128), 128, 3, dtype="float32"),
+        _layer((8, 32, 32, 32, 64), 64, 3),
     ]:
         kernel = layer._replace(implementation="pallas")
-        yield from rows_for_layer(kernel, targets, cuDNN=Layer.by_lax)
+        yield from rows_for_layer(kernel, cuDNN=Layer.by_lax)
 
 
 def resnet_layers(batch: int) -> list[Layer]:
@@ -52,7 +51,7 @@ def resnet_layers(batch: int) -> list[Layer]:
 def resnet_rows() -> Iterator[Row | Total]:
     names = []
     for layer in resnet_layers(128):
-        for row in rows_for_layer(layer, (1 / 1.05,) * 3, lax=Layer.by_lax):
+        for row in rows_for_layer(layer, lax=Layer.by_lax):
             names.append(row.name)
-            yield dataclasses.replace(row, strict=True)
-    yield Total("ResNet-50, every distinct layer and pass", names, 1)
+            yield row
+    yield Total("ResNet-50, every distinct layer and pass", names)

@@ -11,8 +11,6 @@ import numpy as np
 import jaxgpuops as jgo
 from jaxgpuops.cli.bench.rows.row import Function, Row, normal, relative_error
 
-MOST_COST = 2
-
 
 def _row(
     name: str, f: Function, *operands: Any, like: Function | None = None, **options: Any
@@ -29,9 +27,7 @@ def _row(
         operands,
         error,
         bytes_moved=0,
-        target=1 / MOST_COST,
         peers={"jnp.add": lambda x, *_: jnp.add(x, x)},
-        strict=True,
         eager=True,
         **options,
     )

@@ -13,18 +13,18 @@ import jaxgpuops as jgo
 from jaxgpuops.cli.bench.rows.row import Function, Row, by, normal, relative_error
 
 IMAGES, VOLUME = (16, 2048, 2048), (384, 384, 384)
-# The data's shape, the filter's, their type, and the target.
+# The data's shape, the filter's, and their type.
 PROBLEMS = [
-    ((64, 2**20), (31,), "float32", 4),
-    ((16, 2**20), (1025,), "float32", 20),
-    (IMAGES, (3, 3), "float32", 1.4),
-    (IMAGES, (7, 7), "float32", 3),
-    (IMAGES, (15, 15), "float32", 16),
-    (IMAGES, (31, 31), "float32", 16),
-    (IMAGES, (7, 7), "float64", 7),
-    (VOLUME, (3, 3, 3), "float32", 3),
-    (VOLUME, (7, 7, 7), "float32", 15),
-    ((10, 113, 911), (3, 50, 400), "float32", 8),
+    ((64, 2**20), (31,), "float32"),
+    ((16, 2**20), (1025,), "float32"),
+    (IMAGES, (3, 3), "float32"),
+    (IMAGES, (7, 7), "float32"),
+    (IMAGES, (15, 15), "float32"),
+    (IMAGES, (31, 31), "float32"),
+    (IMAGES, (7, 7), "float64"),
+    (VOLUME, (3, 3, 3), "float32"),
+    (VOLUME, (7, 7, 7), "float32"),
+    ((10, 113, 911), (3, 50, 400), "float32"),
 ]
 
 
@@ -54,9 +54,7 @@ def _by_fft(extended: jax.Array, kernel: jax.Array) -> jax.Array:
     return jnp.fft.irfftn(data * taps.conj(), extended.shape)[valid]
 
 
-def rows_for_filter(
-    shape: tuple[int, ...], taps: tuple[int, ...], dtype: str, target: float
-) -> Iterator[Row]:
+def rows_for_filter(shape: tuple[int, ...], taps: tuple[int, ...], dtype: str) -> Iterator[Row]:
     """The valid correlation beside its peers; then its gradients and boundaries beside it."""
     valid = functools.partial(jgo.correlate, mode="valid")
     x, kernel = normal(shape, dtype), normal(taps, dtype, 1)
@@ -70,7 +68,7 @@ def rows_for_filter(
         operands: list[jax.Array],
         data: jax.Array,
         filter: jax.Array,
-        **target: Any,
+        **comparison: Any,
     ) -> Row:
         """`ours` must equal the valid correlation of `data` and `filter`."""
         return Row(
@@ -80,7 +78,7 @@ def rows_for_filter(
             lambda result: relative_error(result, _by_fft(data, filter).reshape(result.shape)),
             bytes_moved=x.nbytes + y.nbytes + kernel.nbytes,
             products=y.size * kernel.size,
-            **target,
+            **comparison,
         )
 
     def gradient(operand: int) -> Function:
@@ -89,9 +87,9 @@ def rows_for_filter(
     peers: dict[str, Function] = {"lax.conv": _lax_convolution}
     if kernel.size <= 2000:  # A thousand slices already take XLA half a minute to compile.
         peers["slices"] = _shifted_slices
-    yield row(name, valid, [x, kernel], x, kernel, target=target, peers=peers)
+    yield row(name, valid, [x, kernel], x, kernel, peers=peers)
 
-    beside_forward: dict[str, Any] = {"baseline": ("our valid", name), "target": 1 / 2}
+    forward = "our valid", name
     padded = jnp.pad(y, [(n, n) for n in halos])
     yield row(
         f"{name}, gradient in x",
@@ -99,9 +97,9 @@ def rows_for_filter(
         [x, kernel, y],
         padded,
         jnp.flip(kernel),
-        **beside_forward,
+        baseline=forward,
     )
-    yield row(f"{name}, gradient in kernel", gradient(1), [x, kernel, y], x, y, **beside_forward)
+    yield row(f"{name}, gradient in kernel", gradient(1), [x, kernel, y], x, y, baseline=forward)
 
     # "same" on an array of the valid result's shape has the same outputs to compute.
     margins = [((n + 1) // 2, n // 2) for n in halos]
@@ -120,8 +118,7 @@ def rows_for_filter(
             [y, kernel],
             jnp.pad(y, margins, mode),
             kernel,
-            baseline=("our valid", name),
-            target=1 / 1.15,
+            baseline=forward,
         )
 
 
@@ -135,10 +132,7 @@ def method_row(shape: tuple[int, ...], taps: tuple[int, ...], dtype: str) -> Row
         [x, kernel],
         lambda result: relative_error(result, _by_fft(x, kernel)),
         bytes_moved=x.nbytes + kernel.nbytes + jax.eval_shape(valid, x, kernel).size * x.itemsize,
-        target=1 / 1.3,
         peers={"direct": valid, "fft": functools.partial(valid, method="fft")},
-        strict=True,
-        whole_program=True,
     )
 
 
@@ -148,4 +142,4 @@ def correlate_rows() -> Iterator[Row]:
 
 
 def method_rows() -> Iterator[Row]:
-    return (method_row(shape, taps, dtype) for shape, taps, dtype, _ in PROBLEMS)
+    return (method_row(*problem) for problem in PROBLEMS)

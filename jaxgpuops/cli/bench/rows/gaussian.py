@@ -13,7 +13,7 @@ from jaxgpuops.cli.bench.rows.filtering import IMAGES, VOLUME
 from jaxgpuops.cli.bench.rows.row import Row, by, normal, relative_error
 
 
-def gaussian_row(shape: tuple[int, ...], sigma: int, axes: tuple[int, ...], target: float) -> Row:
+def gaussian_row(shape: tuple[int, ...], sigma: int, axes: tuple[int, ...]) -> Row:
     x, radius = normal(shape, "float32"), 4 * sigma
     bell = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma) ** 2)
 
@@ -35,13 +35,12 @@ def gaussian_row(shape: tuple[int, ...], sigma: int, axes: tuple[int, ...], targ
         lambda result: relative_error(result, jax.jit(by_slices)(x.astype(np.float64))),
         bytes_moved=2 * x.nbytes,
         products=x.size * len(axes) * len(bell),
-        target=target,
         peers={"slices": by_slices},
     )
 
 
 def gaussian_rows() -> Iterator[Row]:
     for shape in IMAGES, (15, 2047, 2101):
-        yield gaussian_row(shape, 2, (1, 2), 4)
+        yield gaussian_row(shape, 2, (1, 2))
     for shape in VOLUME, (391, 373, 387):
-        yield gaussian_row(shape, 1, (0, 1, 2), 3)
+        yield gaussian_row(shape, 1, (0, 1, 2))

@@ -25,8 +25,8 @@ def _distance(actual: np.ndarray, expected: np.ndarray) -> float:
     return float(abs(actual - expected).max() / abs(expected).max())
 
 
-def rows_for_matrices(n: int, batch: int, dtype: str, target: float) -> Iterator[Row]:
-    """`eigh` beside cuSOLVER; then, where it has a target, `eigvalsh` beside it."""
+def rows_for_matrices(n: int, batch: int, dtype: str) -> Iterator[Row]:
+    """`eigh` beside cuSOLVER; then, from n = 16, `eigvalsh` beside it."""
     a = normal((batch, n, n), dtype)
     name, checked = f"{by(a.shape)} {dtype}", _hermitian(_checked(a, n))
     value_bytes = batch * n * a.real.dtype.itemsize
@@ -38,7 +38,7 @@ def rows_for_matrices(n: int, batch: int, dtype: str, target: float) -> Iterator
         return float(np.maximum(residual, _distance(adjoint @ v, np.eye(n))))  # It keeps NaN.
 
     peers = {"cuSOLVER": jnp.linalg.eigh}
-    yield Row(f"eigh {name}", jgo.eigh, [a], error, 2 * a.nbytes + value_bytes, target, peers)
+    yield Row(f"eigh {name}", jgo.eigh, [a], error, 2 * a.nbytes + value_bytes, peers)
     if n >= 16:
         yield Row(
             f"eigvalsh {name}",
@@ -46,7 +46,6 @@ def rows_for_matrices(n: int, batch: int, dtype: str, target: float) -> Iterator
             [a],
             lambda w: _distance(_checked(w, n), np.linalg.eigvalsh(checked)),
             bytes_moved=a.nbytes + value_bytes,
-            target=1 / 0.6,
             baseline=("our eigh", f"eigh {name}"),
         )
 
@@ -71,7 +70,6 @@ def function_rows(batch: int, eigh_row: str) -> Iterator[Row]:
             operands,
             lambda result: _distance(_checked(result, 3), expected),
             bytes_moved=(len(operands) + 1) * a.nbytes,
-            target=1 / 4,
             baseline=("our eigh", eigh_row),
         )
 
@@ -82,33 +80,33 @@ def function_rows(batch: int, eigh_row: str) -> Iterator[Row]:
 
 
 def eigh_rows() -> Iterator[Row]:
-    for n, batch, dtype, target in [
-        (2, 2**20, "float32", 300),
-        (3, 2**20, "float32", 250),
-        (3, 2**20, "float64", 180),
-        (4, 2**19, "float32", 120),
-        (8, 2**17, "float32", 30),
-        (16, 2**15, "float32", 10),
-        (32, 2**14, "float32", 7),
-        (32, 2**14, "float64", 5),
-        (33, 4096, "float32", 8),
-        (64, 4096, "float32", 4),
-        (64, 4096, "float64", 3),
-        (128, 1024, "float32", 2),
-        (128, 1024, "float64", 1.3),
-        (32, 128, "float32", 1),
-        (64, 128, "float32", 1),
-        (4, 2**18, "complex64", 50),
-        (32, 8192, "complex64", 3),
-        (16, 2**14, "complex128", 4),
+    for n, batch, dtype in [
+        (2, 2**20, "float32"),
+        (3, 2**20, "float32"),
+        (3, 2**20, "float64"),
+        (4, 2**19, "float32"),
+        (8, 2**17, "float32"),
+        (16, 2**15, "float32"),
+        (32, 2**14, "float32"),
+        (32, 2**14, "float64"),
+        (33, 4096, "float32"),
+        (64, 4096, "float32"),
+        (64, 4096, "float64"),
+        (128, 1024, "float32"),
+        (128, 1024, "float64"),
+        (32, 128, "float32"),
+        (64, 128, "float32"),
+        (4, 2**18, "complex64"),
+        (32, 8192, "complex64"),
+        (16, 2**14, "complex128"),
     ]:
-        yield from rows_for_matrices(n, batch, dtype, target)
+        yield from rows_for_matrices(n, batch, dtype)
     yield from function_rows(2**20, f"eigh {2**20}x3x3 float32")
 
 
 def size_rows() -> Iterator[Row]:
-    """Time against n, on batches that fill the GPU. The target is only to beat cuSOLVER."""
+    """Time against n, on batches that fill the GPU."""
     for n in 2, 3, 4, 6, 8, 11, 12, 16, 17, 20, 24, 32, 33, 40, 48, 64, 65, 80, 96, 128:
         # `eigh_rows` already has 2^20 of the two smallest.
         batch = 10**6 if n < 4 else min(2**20, 2**25 // n**2)
-        yield from rows_for_matrices(n, batch, "float32", target=1)
+        yield from rows_for_matrices(n, batch, "float32")

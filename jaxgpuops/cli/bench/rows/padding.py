@@ -11,7 +11,7 @@ from jaxgpuops.cli.bench.rows.row import Row, by, normal
 from pallas_kernels import team
 
 
-def blocked_row(block: int, shape: tuple[int, ...], dtype: str, target: float) -> Row:
+def blocked_row(block: int, shape: tuple[int, ...], dtype: str) -> Row:
     """For channels in blocks of `block`, which are a whole number of sectors."""
     layout = jgo.BlockedLayout(f"nChw{block}c", shape)
     y, live = normal(layout.physical_shape, dtype), shape[1] % block
@@ -28,7 +28,6 @@ def blocked_row(block: int, shape: tuple[int, ...], dtype: str, target: float) -
         [y],
         lambda result: float((result != where(y)).any()),
         bytes_moved=y[:, -1, ..., 0].size * (whole + 2 * bool(part)) * team.SECTOR_BYTES,
-        target=target,
         peers={"where": where, ".at[].set": lambda y: y.at[:, -1, ..., live:].set(0)},
         in_place=True,
         exact=True,
@@ -36,10 +35,10 @@ def blocked_row(block: int, shape: tuple[int, ...], dtype: str, target: float) -
 
 
 def padding_rows() -> Iterator[Row]:
-    yield blocked_row(16, (1024, 3, 112, 112), "float32", 1)
-    yield blocked_row(16, (64, 250, 112, 112), "float32", 1)
-    yield blocked_row(16, (64, 248, 112, 112), "float32", 1)
-    yield blocked_row(32, (1024, 3, 112, 112), "int8", 2)
+    yield blocked_row(16, (1024, 3, 112, 112), "float32")
+    yield blocked_row(16, (64, 250, 112, 112), "float32")
+    yield blocked_row(16, (64, 248, 112, 112), "float32")
+    yield blocked_row(32, (1024, 3, 112, 112), "int8")
     yield ragged_row()
 
 
@@ -63,7 +62,6 @@ def ragged_row() -> Row:
         [x, jnp.asarray(lengths)],
         lambda result: float((result != where(x, jnp.asarray(lengths))).any()),
         bytes_moved=int((positions - lengths).sum()) * depth * x.dtype.itemsize,
-        target=5,
         peers={"where": where, ".at[].set": scatter},
         in_place=True,
         exact=True,

@@ -1,4 +1,4 @@
-"""One row of the benchmark: its operands, peers, error check and target."""
+"""One row of the benchmark: its operands, peers and error check."""
 
 import dataclasses
 import functools
@@ -32,17 +32,14 @@ class Row:
     operands: Sequence[Any]
     error: Callable[[Any], float]  # Of our result, relative to an independent answer.
     bytes_moved: int
-    target: float  # The least that the peer's time over ours may be.
     peers: Mapping[str, Function] = dataclasses.field(default_factory=dict)  # The fastest counts.
     # In place of peers, an earlier row to compare with: what to call it, and its name.
-    # A row with neither is compared with its floor.
+    # A row with neither is compared with its roofline.
     baseline: tuple[str, str] | None = None
     products: int = 0
-    unit: str | None = None  # What multiplies them, if not the lanes in the operands' sum type.
-    strict: bool = False  # Whether it must meet its target even when it is near its floor.
+    unit: str | None = None  # What multiplies them, if not the CUDA cores, in the sums' type.
     in_place: bool = False
     eager: bool = False  # Whether to time the host's part of an eager call, and not the kernels.
-    whole_program: bool = False  # Its memory and its first call are then XLA's, and not judged.
     exact: bool = False  # Whether it only moves bits, and so may have no error.
     tf32: bool = False  # Whether it, or what it is checked against, may multiply float32 as TF32.
 
@@ -60,7 +57,6 @@ class Total:
 
     name: str
     rows: Sequence[str]
-    target: float
 
 
 @functools.cache

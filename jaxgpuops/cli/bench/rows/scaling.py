@@ -13,11 +13,10 @@ from jaxgpuops.cli.bench.rows import convolution, filtering, gaussian, linalg, p
 from jaxgpuops.cli.bench.rows.row import Row
 
 FACTOR = 10
-NOISE = 1.1  # Allowed on top of the work's growth.
 
 
 def _alone(row: Row) -> Row:
-    return dataclasses.replace(row, name=f"scale: {row.name}", peers={}, baseline=None, target=0)
+    return dataclasses.replace(row, name=f"scale: {row.name}", peers={}, baseline=None)
 
 
 def rows_for_growth(row: Row, batched: Sequence[int] = (0,), sums: bool = False) -> Iterator[Row]:
@@ -39,34 +38,30 @@ def rows_for_growth(row: Row, batched: Sequence[int] = (0,), sums: bool = False)
         bytes_moved=FACTOR * row.bytes_moved,
         products=FACTOR * row.products,
         baseline=("a tenth", small.name),
-        target=1 / (FACTOR * NOISE),
-        strict=True,
     )
 
 
 def _largest_rows() -> Iterator[Row]:
-    """Only their first calls and their memory have a target."""
+    """These are here for their first calls and their memory."""
     for shape, taps in ((2**20,), (100_000,)), ((1024, 1024), (317, 317)):
-        rows = filtering.rows_for_filter(shape, taps, "float32", 0)
+        rows = filtering.rows_for_filter(shape, taps, "float32")
         yield from map(_alone, itertools.islice(rows, 3))  # With its two gradients.
-    row = next(linalg.rows_for_matrices(512, 132, "float32", 0))
+    row = next(linalg.rows_for_matrices(512, 132, "float32"))
     kernel = functools.partial(jgo.eigh, implementation="pallas")
     yield dataclasses.replace(row, name=f"scale: {row.name}, pallas", ours=kernel)
 
 
 def scale_rows() -> Iterator[Row]:
-    yield from rows_for_growth(
-        next(filtering.rows_for_filter(filtering.IMAGES, (7, 7), "float32", 0))
-    )
-    yield from rows_for_growth(gaussian.gaussian_row(filtering.IMAGES, 2, (1, 2), 0))
+    yield from rows_for_growth(next(filtering.rows_for_filter(filtering.IMAGES, (7, 7), "float32")))
+    yield from rows_for_growth(gaussian.gaussian_row(filtering.IMAGES, 2, (1, 2)))
     for layer in [
         convolution.Layer((128, 56, 56, 96), (7, 7)),
         convolution.Layer((128, 28, 28, 128), (3, 3), width=128, outputs=128),
     ]:
-        forward, _, weight_gradient = convolution.rows_for_layer(layer, (0, 0, 0))
+        forward, _, weight_gradient = convolution.rows_for_layer(layer)
         yield from rows_for_growth(forward, batched=(0, 2))
         yield from rows_for_growth(weight_gradient, batched=(0, 2), sums=True)
     for n, batch in (3, 2**20), (32, 2**14):
-        yield from rows_for_growth(next(linalg.rows_for_matrices(n, batch, "float32", 0)))
+        yield from rows_for_growth(next(linalg.rows_for_matrices(n, batch, "float32")))
     yield from rows_for_growth(padding.ragged_row(), batched=(0, 1))
     yield from _largest_rows()

@@ -11,8 +11,6 @@ import numpy as np
 import jaxgpuops as jgo
 from jaxgpuops.cli.bench.rows.row import Function, Row, by, normal, relative_error
 
-MOST_SLOWDOWN = 1.2
-
 
 def auto_row(name: str, f: Function, operands: Sequence[Any], **options: Any) -> Row:
     """`f` takes `implementation`, and returns one real array."""
@@ -23,10 +21,7 @@ def auto_row(name: str, f: Function, operands: Sequence[Any], **options: Any) ->
         operands,
         lambda result: relative_error(result, reference(*operands)),
         bytes_moved=0,
-        target=1 / MOST_SLOWDOWN,
         peers={"reference": reference},
-        strict=True,
-        whole_program=True,
         **options,
     )
 

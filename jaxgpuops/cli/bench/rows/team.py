@@ -39,7 +39,6 @@ def total(x: jax.Array, each: int = 8) -> jax.Array:
 
 
 def team_rows(size: int = 2**28) -> Iterator[Row]:
-    """Their target is the floor."""
     x = normal((size,), "float32")
     yield Row(
         f"parallel_for copy {size} float32",
@@ -47,7 +46,6 @@ def team_rows(size: int = 2**28) -> Iterator[Row]:
         [x],
         lambda result: float((result != x).any()),
         bytes_moved=2 * x.nbytes,
-        target=1,
         exact=True,
     )
     yield Row(
@@ -56,5 +54,4 @@ def team_rows(size: int = 2**28) -> Iterator[Row]:
         [x],
         lambda result: relative_error(result, x.sum(dtype=np.float64)),
         bytes_moved=x.nbytes,
-        target=1,
     )

@@ -1,12 +1,14 @@
-"""Draws the benchmark's plots from the file that `jaxgpuops bench --json FILE` writes."""
+"""Draws the manual's plots from a run of `jaxgpuops bench --json FILE`, by default the H200's."""
 
+import argparse
 import json
 import re
-import sys
 from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
+
+DOCS = Path(__file__).parents[1] / "docs"
 
 # For each line of the overview, the names of its rows.
 FAMILIES = {
@@ -20,8 +22,9 @@ FAMILIES = {
 
 
 def draw_speedups(axes, rows):
+    with_peers = [row for row in rows if row["peer"] != "the roofline"]
     for place, pattern in enumerate(FAMILIES.values()):
-        chosen = [r for r in rows if re.fullmatch(pattern, r["name"]) and r["peer"] != "the floor"]
+        chosen = [r for r in with_peers if re.fullmatch(pattern, r["name"])]
         axes.semilogx([row["speedup"] for row in chosen], [place] * len(chosen), "o", alpha=0.5)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(FAMILIES)), FAMILIES)
@@ -48,7 +51,9 @@ def draw_eigh_sizes(axes, rows):
     axes.legend()
 
 
-report = json.loads(Path(sys.argv[1]).read_text())
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("file", nargs="?", type=Path, default=DOCS / "benchmark-h200.json")
+report = json.loads(parser.parse_args().file.read_text())
 matplotlib.rcParams["svg.fonttype"] = "none"
 for name, draw, height in ("speed-ups", draw_speedups, 3), ("eigh-sizes", draw_eigh_sizes, 4.5):
     figure = Figure(figsize=(7, height), layout="constrained")
@@ -56,6 +61,4 @@ for name, draw, height in ("speed-ups", draw_speedups, 3), ("eigh-sizes", draw_e
     draw(axes, report["rows"])
     axes.set_title(f"{axes.get_title()}, on an {report['device']}")
     axes.grid(alpha=0.3)
-    figure.savefig(
-        Path(__file__).parents[1] / "docs" / f"{name}.svg", metadata={"Date": None, "Creator": None}
-    )
+    figure.savefig(DOCS / f"{name}.svg", metadata={"Date": None, "Creator": None})

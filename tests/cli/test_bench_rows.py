@@ -1,0 +1,131 @@
+"""The benchmark's rows, and the manual's tables of them."""
+
+import collections
+import itertools
+import json
+
+import jax
+import numpy as np
+import pytest
+
+from jaxgpuops.cli.bench.rows import (
+    FAMILIES,
+    convnext,
+    convolution,
+    dense,
+    eager,
+    filtering,
+    gaussian,
+    linalg,
+    padding,
+    scaling,
+    sweep,
+)
+from jaxgpuops.cli.bench.rows.row import Total
+from tools import tables
+
+
+@pytest.fixture(scope="module")
+def every_row():
+    """Each with its family. They are traced, and on operands that take no memory."""
+    rows = []
+    with pytest.MonkeyPatch.context() as patch, jax.enable_x64(True):
+        patch.setattr(np, "resize", lambda x, shape: np.broadcast_to(x[0], shape))
+        patch.setattr(jax, "device_put", lambda x: x)
+        jax.eval_shape(lambda: rows.extend((f, row) for f in FAMILIES for row in FAMILIES[f]()))
+    return rows
+
+
+def test_every_row_has_its_own_name_and_a_bound(every_row):
+    names = collections.Counter(row.name for _, row in every_row)
+    assert len(names) > 300 and [name for name, count in names.items() if count > 1] == []
+    assert all(isinstance(row, Total) or row.error_bound <= 1e-2 for _, row in every_row)
+
+
+def test_a_row_refers_only_to_earlier_rows_of_its_family(every_row):
+    earlier = set()
+    for family, row in every_row:
+        names = row.rows if isinstance(row, Total) else (row.baseline or ())[1:]
+        assert {(family, name) for name in names} <= earlier
+        earlier.add((family, row.name))
+
+
+def test_the_manuals_tables_select_rows_that_exist(every_row):
+    keys = "ms", "peer_ms", "speedup", "roofline_ms", "first_call_s", "temporary_bytes"
+    figures = {"peer": "peer", **dict.fromkeys(keys, 321.0)}
+    rows = [{"family": family, "name": row.name, **figures} for family, row in every_row]
+    run = {"device": "GPU", "versions": {"jax": "1"}, "bytes_per_ms": 1e9, "rows": rows}
+    readme, performance = (
+        tables.with_tables(page.read_text(encoding="utf-8"), run) for page in tables.PAGES
+    )
+    assert "in bfloat16 / float32 | 320 / 320 |" in readme
+    assert "| eigh 1048576x3x3 float32 | peer | 321 | 321 | 321 | 321 |" in performance
+    assert tables.with_tables(performance, run) == performance
+
+
+@pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)
+def test_the_manuals_tables_are_of_the_stored_run(page):
+    text, run = page.read_text(encoding="utf-8"), json.loads(tables.STORED_RUN.read_text())
+    assert text == tables.with_tables(text, run), "Run `python tools/tables.py`."
+
+
+def test_the_benchmarks_error_check_passes_right_answers_only(x64):
+    for row in (
+        *filtering.rows_for_filter((2, 9, 12), (3, 4), "float32"),
+        filtering.method_row((2, 9, 12), (3, 4), "float32"),
+        gaussian.gaussian_row((2, 9, 12), 1, (1, 2)),
+        padding.blocked_row(8, (2, 11, 3, 3), "float32"),
+    ):
+        for f in (row.ours, *row.peers.values()):
+            assert row.error(f(*row.operands)) < 1e-5 < row.error(1.01 * f(*row.operands))
+
+
+@pytest.mark.parametrize(
+    ("layer", "peer"),
+    [
+        (convolution.Layer((2, 7, 6, 8), (3, 2), "float32", width=2, dilation=2), "by_lax"),
+        (convolution.Layer((2, 9, 3), (4,), "float32", causal=True), "by_slices"),
+        (convolution.Layer((2, 7, 6, 3), (3, 2), "float32", 3, outputs=5, stride=2), "by_lax"),
+    ],
+)
+def test_the_benchmarks_conv_error_checks_pass_right_answers_only(layer, peer, x64):
+    rows = list(convolution.rows_for_layer(layer, peer=getattr(type(layer), peer)))
+    with jax.default_matmul_precision("highest"):
+        for row in rows:
+            for f in (row.ours, *row.peers.values()):
+                assert row.error(f(*row.operands)) < 1e-5 < row.error(1.01 * f(*row.operands))
+        assert layer.products == rows[0].ours(*map(jax.numpy.ones_like, rows[0].operands)).sum()
+
+
+def test_the_benchmark_has_the_23_distinct_layers_of_resnet_50():
+    layers = dense.resnet_layers(1)
+    assert len(layers) == 23
+    assert (layers[0].shapes[2], layers[-2].shapes[0]) == ((1, 112, 112, 64), (1, 7, 7, 2048))
+
+
+def test_the_benchmarks_training_step_agrees_with_lax(x64):
+    row = convnext.step_row((2, 8, 8, 4), "float32")
+    with jax.default_matmul_precision("highest"):
+        gradient, parameters = jax.jit(row.ours)(*row.operands)
+        assert row.error((gradient, parameters)) < 1e-5 < row.error((1.01 * gradient, parameters))
+
+
+def test_the_benchmarks_eigh_error_checks_pass_right_answers_only(x64):
+    for row in *linalg.rows_for_matrices(16, 5, "complex64"), *linalg.function_rows(7, "eigh"):
+        result = jax.jit(row.ours)(*row.operands)
+        assert row.error(result) < 1e-5 < row.error(jax.tree.map(lambda x: 1.01 * x, result))
+
+
+@pytest.mark.slow
+def test_the_benchmarks_sweep_growth_and_eager_checks_pass_right_answers_only(x64):
+    forward, _, summed = convolution.rows_for_layer(
+        convolution.Layer((2, 7, 6, 4), (3, 2), "float32")
+    )
+    for row in (
+        *itertools.islice(sweep.auto_rows(), 12),
+        *scaling.rows_for_growth(forward, batched=(0, 2)),
+        *scaling.rows_for_growth(summed, batched=(0, 2), sums=True),
+        *eager.eager_rows(),
+    ):
+        result = row.ours(*row.operands)
+        assert row.error(result) < 1e-5 < row.error(jax.tree.map(lambda x: 1.01 * x, result))

@@ -23,7 +23,7 @@ from tests.support.helpers import assert_same, launches
 @pytest.fixture
 def model(monkeypatch):
     monkeypatch.setattr(team, "launch", hopper_model.launch)
-    monkeypatch.setattr(weight_gradient, "add_up", lambda x, dtype, _: x.sum(0).astype(dtype))
+    monkeypatch.setattr(weight_gradient, "add_up", lambda x, e, _: x.sum(0).astype(e.result_type))
 
 
 def on_the_gpu(f, operands):

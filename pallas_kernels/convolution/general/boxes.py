@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -91,12 +91,16 @@ class Array(NamedTuple):
         self.member.store_converted(self.buffer, index, values, mask, **how)
 
 
-def biases(problem: Problem, bias: Array, spans: Sequence[Span], wanted: Value = None) -> Value:
-    """The bias of each element in a box of the result."""
+def bias_reader(
+    problem: Problem, bias: Array | None, spans: Sequence[Span]
+) -> Callable[[Value], Value] | None:
+    """Makes read(wanted), which gives the bias of each element in a box of the result."""
+    if bias is None:
+        return None
     strides = bias.operand.strides
     own = [span if stride else Span(0, (0,)) for span, stride in zip(spans, strides, strict=True)]
     counts = [len(span.offsets) for span in spans]
     sources = np.broadcast_to(places_in_vector([len(s.offsets) for s in own], bias.operand), counts)
     order = np.argsort(places_in_vector(counts, problem.result).ravel())
-    values = bias.read(own, problem.sum_type, wanted)
-    return bias.member.take(values, sources.ravel()[order].tolist())
+    places = sources.ravel()[order].tolist()
+    return lambda wanted: bias.member.take(bias.read(own, problem.sum_type, wanted), places)

@@ -15,11 +15,17 @@ import jax.numpy as jnp
 
 from pallas_kernels import team
 from pallas_kernels.convolution.general import footprint
-from pallas_kernels.convolution.general.boxes import Array, Span, biases, data_span, result_span
+from pallas_kernels.convolution.general.boxes import (
+    Array,
+    Span,
+    bias_reader,
+    data_span,
+    result_span,
+)
 from pallas_kernels.convolution.general.terms import all_products
 from pallas_kernels.convolution.general.tiling import Cut, DirectTiling, is_unrolled, tap_step
-from pallas_kernels.convolution.partial_sums import add_up
 from pallas_kernels.convolution.problem import Axis
+from pallas_kernels.partial_sums import add_up
 from pallas_kernels.team import Buffer, Member, Value
 
 
@@ -133,7 +139,7 @@ def convolve(
     tiling: DirectTiling, target: team.Target, operands: Mapping[str, jax.Array]
 ) -> jax.Array:
     """The flat result, for `data`, `filter` and perhaps `bias`."""
-    problem, cuts = tiling.problem, tiling.cuts
+    problem, cuts, epilogue = tiling.problem, tiling.cuts, tiling.epilogue
     axes, dtype = problem.axes, problem.sum_type
 
     def body(member: Member, **buffers: Buffer) -> None:
@@ -166,22 +172,21 @@ def convolve(
                 tile.append(result_span(axis, origin, tuple(cut.outputs), cut.last_origin(axis)))
                 unrolled = is_unrolled(axis, cut)
                 ranges.append(None if unrolled else _tap_range(axis, cut, origin, part))
-            if problem.bias:
-                sums = biases(problem, arrays["bias"], tile, jnp.equal(split, 0))
-            else:
-                sums = member.zeros(math.prod(cut.run for cut in cuts), dtype)
+            read_bias = bias_reader(problem, arrays.get("bias"), tile)
+            sums = epilogue.start(member, math.prod(cut.run for cut in cuts), read_bias, split)
             sums = _over_taps(member, tiling, ranges, add_chunk, sums)
-            arrays["result"].at(split * problem.result.size).write(tile, sums)
+            values = epilogue.finish_unless_split(member, sums)
+            arrays["result"].at(split * problem.result.size).write(tile, values)
 
         member.when(live, compute_tile, None)
 
-    stored = problem.result.dtype if tiling.splits == 1 else dtype
+    parts_shape = tiling.splits, problem.result.size
     (parts,) = team.launch(
         body,
         tiling.policy,
         target,
         name="conv_tiled" if tiling.staged else "conv_global",
         inputs=operands,
-        outputs={"result": jax.ShapeDtypeStruct((tiling.splits, problem.result.size), stored)},
+        outputs={"result": jax.ShapeDtypeStruct(parts_shape, epilogue.stored_type)},
     )
-    return add_up(parts, problem.result.dtype, target)
+    return add_up(parts, epilogue, target)

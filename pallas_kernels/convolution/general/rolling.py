@@ -18,10 +18,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.convolution.general.boxes import Array, Span, biases, data_span, result_span
+from pallas_kernels.convolution.general.boxes import (
+    Array,
+    Span,
+    bias_reader,
+    data_span,
+    result_span,
+)
 from pallas_kernels.convolution.general.terms import all_products, places_in_vector
 from pallas_kernels.convolution.general.tiling import Cut, RollingTiling
-from pallas_kernels.convolution.partial_sums import add_up
+from pallas_kernels.partial_sums import add_up
 from pallas_kernels.team import Buffer, Member, Value
 
 
@@ -126,7 +132,7 @@ def convolve(
     tiling: RollingTiling, target: team.Target, operands: Mapping[str, jax.Array]
 ) -> jax.Array:
     """The flat result, for `data`, `filter` and perhaps `bias`."""
-    problem, dtype = tiling.problem, tiling.problem.sum_type
+    problem, dtype, epilogue = tiling.problem, tiling.problem.sum_type, tiling.epilogue
     products = all_products(problem, tiling.tables)
     size, finished = _window_sizes(tiling)
 
@@ -140,18 +146,13 @@ def convolve(
         def walk(_: None) -> None:
             strip = _Strip(tiling, team.unravel(thread, tiling.tiles))
             weights = arrays["filter"].read(_filter_box(tiling, strip.tiles), dtype)
-            if problem.bias:
-                tile = [
-                    Span(o, t.result) for o, t in zip(strip.origins, tiling.tables, strict=True)
-                ]
-                window = biases(problem, arrays["bias"], tile)
-            else:
-                window = member.zeros(size, dtype)
+            tile = [Span(o, t.result) for o, t in zip(strip.origins, tiling.tables, strict=True)]
+            window = epilogue.start(member, size, bias_reader(problem, arrays.get("bias"), tile))
             new_rows = member.slice(window, 0, finished)
 
             def write(turn: Value, window: Value) -> Value:
                 result, box = strip.rows(arrays["result"], turn, slice(tiling.rows))
-                result.write(box, member.slice(window, 0, finished))
+                result.write(box, epilogue.finish(member, member.slice(window, 0, finished)))
                 return window
 
             def add_row(turn: Value, state: tuple[Value, Value]) -> tuple[Value, Value]:
@@ -184,10 +185,9 @@ def filter_gradient(
     tiling: RollingTiling, target: team.Target, data: jax.Array, cotangent: jax.Array
 ) -> jax.Array:
     """The flat gradient. `splits` threads take turns at the strips of each filter's tile."""
-    problem, dtype = tiling.problem, tiling.problem.sum_type
+    problem, dtype, epilogue = tiling.problem, tiling.problem.sum_type, tiling.epilogue
     products = all_products(problem, tiling.tables)[:, ::-1]
     strips = [all // own for all, own in zip(tiling.tiles, tiling.filter_tiles, strict=True)]
-    stored = problem.filter.dtype if tiling.splits == 1 else dtype
 
     def body(member: Member, **buffers: Buffer) -> None:
         data, result, filter = (
@@ -229,16 +229,18 @@ def filter_gradient(
             if jnp.issubdtype(dtype, np.inexact):
                 # Skipping takes up to a fifth longer, and can only change a sum that is NaN.
                 sums = member.when(_may_hold_nan(member, sums), lambda _: add_strips(True), sums)
-            filter.at(split * problem.filter.size).write(_filter_box(tiling, own), sums)
+            values = epilogue.finish_unless_split(member, sums)
+            filter.at(split * problem.filter.size).write(_filter_box(tiling, own), values)
 
         member.when(thread < tiling.threads, walk, None)
 
+    parts_shape = tiling.splits, problem.filter.size
     (parts,) = team.launch(
         body,
         tiling.policy,
         target,
         name="conv_rolling_gradient",
         inputs={"data": data, "result": cotangent},
-        outputs={"filter": jax.ShapeDtypeStruct((tiling.splits, problem.filter.size), stored)},
+        outputs={"filter": jax.ShapeDtypeStruct(parts_shape, epilogue.stored_type)},
     )
-    return add_up(parts, problem.filter.dtype, target)
+    return add_up(parts, epilogue, target)

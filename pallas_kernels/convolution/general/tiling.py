@@ -11,6 +11,7 @@ from pallas_kernels import team
 from pallas_kernels.convolution.general.problem import Operand, Problem, Shape
 from pallas_kernels.convolution.general.terms import Terms, terms_along
 from pallas_kernels.convolution.problem import Axis
+from pallas_kernels.epilogue import Epilogue
 
 
 class Cut(NamedTuple):
@@ -20,7 +21,7 @@ class Cut(NamedTuple):
     step: int = 1  # Their distance. Under dilation, those that share data are not neighbours.
     # The rest are for the direct kernel.
     chunk: int = 1  # Taps in one turn of its loop.
-    block: int = 1  # Tiles that go to neighbouring threads, and so share a cache.
+    block: int = 1  # Tiles that go to neighbouring threads, and so share L1.
     parts: int = 1  # Threads that split a tile's taps.
 
     @property
@@ -109,6 +110,10 @@ class DirectTiling(_Tiles):
     def splits(self) -> int:
         return math.prod(self.parts)
 
+    @property
+    def epilogue(self) -> Epilogue:
+        return Epilogue(self.problem.sum_type, self.problem.result.dtype, self.splits)
+
     @functools.cached_property
     def index_type(self) -> np.dtype:
         threads = self.policy.league_size * self.policy.team_size
@@ -164,6 +169,12 @@ class RollingTiling(_Tiles):
     @property
     def walked(self) -> int:
         return self.problem.spatial[0]
+
+    @property
+    def epilogue(self) -> Epilogue:
+        if self.splits:
+            return Epilogue(self.problem.sum_type, self.problem.filter.dtype, self.splits)
+        return Epilogue(self.problem.sum_type, self.problem.result.dtype)
 
     @functools.cached_property
     def index_type(self) -> np.dtype:

@@ -160,7 +160,7 @@ class _Team:
         return member.take(pair, [i // 2 % 2 for i in range(self.tiling.columns // 2)])
 
     def _store(
-        self, result: Buffer, sums: Value, warp: Value, corner: list[Value], phase: Value
+        self, result: Buffer, values: Value, warp: Value, corner: list[Value], phase: Value
     ) -> None:
         """`corner` ends with the first channel. float32 takes two rounds, of two warps each."""
         tiling, member = self.tiling, self.member
@@ -181,7 +181,7 @@ class _Team:
             member.meet(1 + warpgroup, 1)
             member.when(
                 (WARP_ROWS * warp >= first) & (WARP_ROWS * warp < first + width),
-                lambda _: member.store_transposed(sums, rows, result.dtype),
+                lambda _: member.store_transposed(values, rows, result.dtype),
                 None,
             )
             member.publish_shared()
@@ -196,9 +196,10 @@ class _Team:
                 channel += warpgroup * SUM_ROWS
             else:
                 corner = [corner[0] + warpgroup * tiling.tile[0], *corner[1:]]
-            offsets = bias and self._bias(bias, channel)  # It arrives while the sums are made.
+            biases = bias and self._bias(bias, channel)  # They arrive while the sums are made.
             sums, turns = self._sum(warpgroup, phase, turns)
-            self._store(result, sums + offsets if bias else sums, warp, [*corner, channel], phase)
+            values = tiling.epilogue.finish(self.member, sums, biases)
+            self._store(result, values, warp, [*corner, channel], phase)
             return turns
 
         self._for_each_tile(compute_tile, (ZERO, ZERO))

@@ -15,6 +15,7 @@ from pallas_kernels import team
 from pallas_kernels.convolution.tensor_core.jobs import Jobs
 from pallas_kernels.convolution.tensor_core.problem import SUM_ROWS, SUM_TYPE, Problem, Shape
 from pallas_kernels.convolution.tensor_core.schedule import Schedule
+from pallas_kernels.epilogue import Epilogue
 from pallas_kernels.team import KIB, ROW_BYTES
 from pallas_kernels.team.hopper.member import source_scratch
 
@@ -103,6 +104,10 @@ class ForwardTiling(Tiling):
     keeps_weights: bool  # A team loads them only once, and all its tiles have the same channels.
 
     warpgroups = 2
+
+    @property
+    def epilogue(self) -> Epilogue:
+        return Epilogue(SUM_TYPE, self.problem.result_type)
 
     @property
     def channel_groups(self) -> int:
@@ -245,10 +250,13 @@ class GradientTiling(Tiling):
         return self.jobs.blocks * self.problem.row
 
     @property
+    def epilogue(self) -> Epilogue:
+        return Epilogue(SUM_TYPE, self.problem.result_type, self.splits)
+
+    @property
     def parts_type(self) -> np.dtype:
-        """Partial sums stay wide, and so do blocks that wouldn't fill a row of a narrow type."""
-        wide = self.splits > 1 or self.problem.dtype == SUM_TYPE
-        return SUM_TYPE if wide else self.problem.result_type
+        """A block of float32 operands wouldn't fill a row of a narrow type, so it stays wide."""
+        return SUM_TYPE if self.problem.dtype == SUM_TYPE else self.epilogue.stored_type
 
     @property
     def cotangent_boxes(self) -> int:

@@ -11,9 +11,9 @@ import math
 import jax
 
 from pallas_kernels import team
-from pallas_kernels.convolution.partial_sums import add_up
 from pallas_kernels.convolution.tensor_core.problem import SUM_ROWS, SUM_TYPE, WARP_ROWS
 from pallas_kernels.convolution.tensor_core.tiling import GradientTiling, consecutive_runs
+from pallas_kernels.partial_sums import add_up
 from pallas_kernels.team import ROW_BYTES, Buffer, HopperMember, Matrix, Value
 from pallas_kernels.team.hopper.ring import WARPS, Ring, open_rings
 
@@ -91,7 +91,7 @@ class _Team:
         warps = tiling.jobs.strips, tiling.channel_groups, WARPS
         strip, group, warp_of_group = team.unravel(warp, warps)
         strip += self.job * tiling.jobs.strips
-        sums = self._sum(strip, group)
+        sums = tiling.epilogue.finish_unless_split(member, self._sum(strip, group))
         member.meet(1, tiling.warpgroups)  # The ring is now free to hold the sums.
 
         shape = tiling.splits, problem.layer_outputs, problem.taps, problem.weights_row
@@ -139,4 +139,4 @@ def weight_gradient(
         outputs={"parts": jax.ShapeDtypeStruct(parts_shape, tiling.parts_type)},
         tensor_cores=True,
     )
-    return problem.crop_weights(add_up(parts, problem.result_type, target))
+    return problem.crop_weights(add_up(parts, tiling.epilogue, target))

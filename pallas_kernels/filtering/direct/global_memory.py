@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import team
-from pallas_kernels.convolution.partial_sums import add_up
 from pallas_kernels.filtering.direct import runs
 from pallas_kernels.filtering.direct.staging import stage_piece
 from pallas_kernels.filtering.direct.tiling import Tiling
 from pallas_kernels.filtering.problem import Axis
+from pallas_kernels.partial_sums import add_up
 from pallas_kernels.team import Buffer, Member, Value
 
 
@@ -69,7 +69,7 @@ def correlate(
         )
         runs.write_tile(member, tiling, sums, out, split * math.prod(problem.result_shape), origin)
 
-    dtype = problem.result_type if tiling.splits == 1 else problem.sum_type
+    dtype = tiling.epilogue.stored_type
     (partial_sums,) = team.launch(
         body,
         tiling.policy,
@@ -79,4 +79,4 @@ def correlate(
         outputs={"out": jax.ShapeDtypeStruct((tiling.splits, *problem.result_shape), dtype)},
     )
     parts = partial_sums.reshape(tiling.splits, -1)
-    return add_up(parts, problem.result_type, target).reshape(problem.result_shape)
+    return add_up(parts, tiling.epilogue, target).reshape(problem.result_shape)

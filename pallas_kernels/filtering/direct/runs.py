@@ -128,10 +128,13 @@ def write_tile(
             inside &= coordinate < size
         return start + team.flat_index(position, strides), inside
 
+    def rounded(sums: Value) -> Value:
+        return team.convert(tiling.epilogue.finish_unless_split(member, sums), out.dtype)
+
     if tiling.stores_directly:
         index, inside = locate(outputs, run_axis, member.arange(tiling.run, tiling.index_type))
         offsets = range(0, tiling.run * strides[run_axis], strides[run_axis])
-        member.store(out, index, team.convert(sums, out.dtype), working & inside, offsets=offsets)
+        member.store(out, index, rounded(sums), working & inside, offsets=offsets)
         return
 
     # Each tap thread leaves a layer of partial sums; the team adds the layers row by row.
@@ -152,6 +155,6 @@ def write_tile(
         count = math.prod(tiling.tap_threads)
         total = member.loop(1, count, 1, lambda layer, total: total + read(layer), read(0))
         index, inside = locate([*row, 0], -1, columns)
-        member.store(out, index, team.convert(total, out.dtype), in_tile & inside, offsets=columns)
+        member.store(out, index, rounded(total), in_tile & inside, offsets=columns)
 
     sweep(member, tiling.tile, write_row)

@@ -20,20 +20,21 @@ def sweep(member: Member, box: Shape, visit: Callable[[list[Value], Value, Value
     `row` has a coordinate for each axis but the last; `columns` and its mask are vectors.
     """
     plan = sweep_of(box, member.team_size)
-    first_row, lane = team.divide(member.team_rank, plan.lanes)
+    threads = plan.row_threads
+    first_row, place = team.divide(member.team_rank, threads)
 
     def visit_columns(first_column: Value, _: None) -> None:
-        columns = first_column + lane + plan.lanes * member.arange(plan.width, np.dtype(np.int32))
+        columns = first_column + place + threads * member.arange(plan.width, np.dtype(np.int32))
         in_box = columns < box[-1]
         member.loop(
             first_row,
             math.prod(box[:-1]),
-            member.team_size // plan.lanes,
+            member.team_size // threads,
             lambda row, _: visit(team.unravel(row, box[:-1]), columns, in_box),
             None,
         )
 
-    member.loop(0, box[-1], plan.lanes * plan.width, visit_columns, None)
+    member.loop(0, box[-1], threads * plan.width, visit_columns, None)
 
 
 def _stage(

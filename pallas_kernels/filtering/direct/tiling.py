@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from pallas_kernels import team
+from pallas_kernels.epilogue import Epilogue
 from pallas_kernels.filtering.direct.problem import Problem
 
 Shape = tuple[int, ...]
@@ -104,6 +105,10 @@ class Tiling:
             self.run == 1 or self.run_axis != len(self.piece) - 1
         )
 
+    @property
+    def epilogue(self) -> Epilogue:
+        return Epilogue(self.problem.sum_type, self.problem.result_type, self.splits)
+
     @functools.cached_property
     def policy(self) -> team.TeamPolicy:
         # Sums that can't be stored directly pass through the footprint's memory.
@@ -154,9 +159,9 @@ class Tiling:
 
 @dataclasses.dataclass(frozen=True)
 class Sweep:
-    """How a team covers a box: `lanes` threads to a row, each taking `width` elements at once."""
+    """How a team covers a box: some threads to a row, each taking `width` elements at once."""
 
-    lanes: int
+    row_threads: int
     width: int
     instructions: int  # Roughly, for one thread.
 
@@ -167,13 +172,14 @@ def sweep_of(box: Shape, team_size: int) -> Sweep:
     row_instructions = 8 + 6 * sum(size > 1 for size in box[:-1])
     widest = 18  # Each element in flight takes registers for its address and masks.
 
-    def with_lanes(lanes: int) -> Sweep:
-        groups = team.ceil_div(columns, lanes * widest)
-        width = team.ceil_div(columns, lanes * groups)
-        turns = team.ceil_div(rows, team_size // lanes)
-        return Sweep(lanes, width, groups * (3 * width + turns * (row_instructions + 3 * width)))
+    def with_threads(threads: int) -> Sweep:
+        groups = team.ceil_div(columns, threads * widest)
+        width = team.ceil_div(columns, threads * groups)
+        turns = team.ceil_div(rows, team_size // threads)
+        instructions = groups * (3 * width + turns * (row_instructions + 3 * width))
+        return Sweep(threads, width, instructions)
 
-    # Fewer lanes than a warp would break up the accesses to a long row.
+    # Fewer threads than a warp would break up the accesses to a long row.
     counts = [1 << bit for bit in range(team_size.bit_length()) if team_size % (1 << bit) == 0]
-    options = [with_lanes(n) for n in counts if n >= team.WARP_SIZE or 2 * n > columns]
+    options = [with_threads(n) for n in counts if n >= team.WARP_SIZE or 2 * n > columns]
     return min(options, key=lambda sweep: sweep.instructions)

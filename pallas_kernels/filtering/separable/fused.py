@@ -132,7 +132,8 @@ def _streamer(
         planes = first + planes - halo
         targets = _pairs(member, (origin[0] + planes) * problem.result_strides[0], in_plane)
         mask = jnp.logical_and(*_pairs(member, (planes >= 0) & (planes < span), is_output))
-        member.store_converted(out, 0, sums, mask, offsets=jnp.add(*targets))
+        values = tiling.epilogue.finish(member, sums)
+        member.store_converted(out, 0, values, mask, offsets=jnp.add(*targets))
         return member.slice(window, len(sums), len(history))
 
     return finish

@@ -11,6 +11,7 @@ import math
 from typing import Any
 
 from pallas_kernels import team
+from pallas_kernels.epilogue import Epilogue
 from pallas_kernels.filtering.separable.problem import Problem, Shape
 
 
@@ -90,6 +91,10 @@ class Tiling:
     def filter_pitch(self) -> int:
         """A sample's filters lie this far apart, in the order of their axes."""
         return team.round_up(max(axis.taps for axis in self.problem.axes), self.weights_per_load)
+
+    @property
+    def epilogue(self) -> Epilogue:
+        return Epilogue(self.problem.sum_type, self.problem.result_type)
 
     @functools.cached_property
     def policy(self) -> team.TeamPolicy:

@@ -1,31 +1,34 @@
-"""Adds the partial sums of threads that split a convolution's taps.
+"""Adds the partial sums of threads that split a filter's or a layer's taps.
 
 XLA's own reduction would do, but its tuner may pick another order of sums in another process.
 """
 
 import jax
-import numpy as np
 
 from pallas_kernels import team
+from pallas_kernels.epilogue import Epilogue
 from pallas_kernels.team import Buffer, Member, Value
 
 LOADS_IN_FLIGHT = 8
 
 
-def add_up(parts: jax.Array, dtype: np.dtype, target: team.Target) -> jax.Array:
-    """The sum of the rows of `parts`. A team has some columns, and `lanes` threads on each."""
+def add_up(parts: jax.Array, epilogue: Epilogue, target: team.Target) -> jax.Array:
+    """The results, from what a kernel with this epilogue stored: a row for each split.
+
+    A team has some columns, and several threads share the rows of each.
+    """
     rows, size = parts.shape
-    if rows == 1:
-        return parts[0].astype(dtype)
-    lanes = min(1 << (team.ceil_div(rows, LOADS_IN_FLIGHT) - 1).bit_length(), 64)
+    if rows == 1:  # They are finished, though perhaps stored in a wider type.
+        return parts[0].astype(epilogue.result_type)
+    sharers = min(1 << (team.ceil_div(rows, LOADS_IN_FLIGHT) - 1).bit_length(), 64)
     # A warp's loads are whole lines only with 32 columns, and few columns need more teams.
     many = size >= 64 * target.device.sm_count
-    team_size = min(max((32 if many else 8) * lanes, 256), target.device.max_team_size)
-    columns, index_type = team_size // lanes, team.index_type(parts.size + team_size * size)
-    turn = range(0, LOADS_IN_FLIGHT * lanes, lanes)
+    team_size = min(max((32 if many else 8) * sharers, 256), target.device.max_team_size)
+    columns, index_type = team_size // sharers, team.index_type(parts.size + team_size * size)
+    turn = range(0, LOADS_IN_FLIGHT * sharers, sharers)
 
     def body(member: Member, parts: Buffer, out: Buffer) -> None:
-        lane, place = team.divide(member.team_rank, columns)
+        first_row, place = team.divide(member.team_rank, columns)
         column = member.league_rank.astype(index_type) * columns + place
 
         def add_rows(row: Value, sums: Value) -> Value:
@@ -34,13 +37,14 @@ def add_up(parts: jax.Array, dtype: np.dtype, target: team.Target) -> jax.Array:
             return sums + member.load(parts, row * size + column, mask, offsets=offsets)
 
         sums = member.zeros(len(turn), parts.dtype)
-        sums = member.loop(lane.astype(index_type), rows, turn.stop, add_rows, sums)
+        sums = member.loop(first_row.astype(index_type), rows, turn.stop, add_rows, sums)
         totals = member.scratch["totals"]
         member.store(totals, member.team_rank, member.fold(sums))
         member.barrier()
-        writes = (lane == 0) & (column < size)
+        writes = (first_row == 0) & (column < size)
         sums = member.load(totals, place, writes, offsets=range(0, team_size, columns))
-        member.store(out, column, team.convert(member.fold(sums), dtype), writes)
+        values = epilogue.finish(member, member.fold(sums))
+        member.store(out, column, team.convert(values, out.dtype), writes)
 
     scratch = {"totals": team.Scratch((team_size,), parts.dtype)}
     return team.launch(
@@ -49,5 +53,5 @@ def add_up(parts: jax.Array, dtype: np.dtype, target: team.Target) -> jax.Array:
         target,
         name="conv_add_up",
         inputs={"parts": parts},
-        outputs={"out": jax.ShapeDtypeStruct((size,), dtype)},
+        outputs={"out": jax.ShapeDtypeStruct((size,), epilogue.result_type)},
     )[0]

@@ -1,0 +1,47 @@
+"""The one exit of every filter and layer kernel, by which sums become results.
+
+Each result meets `Epilogue.finish` exactly once, as a complete sum with its bias. A kernel that
+splits its sums stores them unfinished, and `partial_sums.add_up` finishes their totals. Rounding
+comes last, in the kernel's own store, whose instructions depend on its layout.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.team import Member, Value
+
+
+@dataclasses.dataclass(frozen=True)
+class Epilogue:
+    sum_type: np.dtype
+    result_type: np.dtype
+    splits: int = 1  # The partial sums that the kernel stores for each result.
+
+    @property
+    def stored_type(self) -> np.dtype:
+        return self.result_type if self.splits == 1 else self.sum_type
+
+    def start(
+        self,
+        member: Member,
+        count: int,
+        read_bias: Callable[[Value], Value] | None,
+        split: Value = None,
+    ) -> Value:
+        """A thread's first sums. Starting them at the bias saves an addition.
+
+        read_bias(wanted) gives zeros where it isn't wanted, which is in every split but the first.
+        """
+        if read_bias is None:
+            return member.zeros(count, self.sum_type)
+        return read_bias(None if split is None else jnp.equal(split, 0))
+
+    def finish(self, member: Member, sums: Value, bias: Value = None) -> Value:
+        """The results of complete sums, unrounded. `bias` is for sums that didn't start at it."""
+        return sums if bias is None else sums + bias
+
+    def finish_unless_split(self, member: Member, sums: Value) -> Value:
+        return self.finish(member, sums) if self.splits == 1 else sums

@@ -1,4 +1,4 @@
-"""Checks that the eigensolver and the matrix functions share."""
+"""Checks of the arguments that are batches of matrices, or go with them."""
 
 from typing import Any
 
@@ -6,13 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgpuops._core.arguments import as_array, as_counts
+from jaxgpuops._core.arguments import as_array
 
 
-def as_matrices(name: str, value: Any) -> jax.Array:
+def as_square_matrices(name: str, value: Any) -> jax.Array:
     a = as_array(name, value)
     if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
         raise ValueError(f"{name} has shape {a.shape}; pass square matrices, of shape (..., n, n).")
+    return in_decomposable_type(name, a)
+
+
+def in_decomposable_type(name: str, a: jax.Array) -> jax.Array:
+    """`a` as real or complex floats of at least single precision."""
     if not jnp.issubdtype(a.dtype, np.inexact):
         a = a.astype(np.float64 if a.dtype.itemsize == 8 else np.float32)
     if a.dtype.itemsize < 4:
@@ -33,14 +38,3 @@ def over_batch(name: str, x: jax.Array, batch: tuple[int, ...]) -> jax.Array:
             "pass one number, or one for each matrix."
         )
     return jnp.expand_dims(x, tuple(range(len(batch) - x.ndim)))
-
-
-def as_sizes(value: Any, shape: tuple[int, ...]) -> jax.Array | None:
-    """For matrices of `shape`: int32, of the batch's shape, and clamped to 0..n."""
-    if value is None:
-        return None
-    sizes = as_counts("sizes", value)
-    if sizes.dtype.itemsize < 4:
-        sizes = sizes.astype(np.int32)
-    sizes = jnp.clip(sizes, 0, shape[-1]).astype(np.int32)
-    return jnp.broadcast_to(over_batch("sizes", sizes, shape[:-2]), shape[:-2])

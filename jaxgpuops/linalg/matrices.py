@@ -1,6 +1,4 @@
-"""Small operations on batches of square matrices, in plain lax."""
-
-import functools
+"""Small operations on batches of matrices, in plain lax."""
 
 import jax
 import jax.numpy as jnp
@@ -23,8 +21,8 @@ def adjoint(a: jax.Array) -> jax.Array:
 
 def row_and_column(a: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each entry's indices, in arrays that broadcast against `a`."""
-    square = (1,) * (a.ndim - 2) + a.shape[-2:]
-    row, column = (lax.broadcasted_iota(np.int32, square, a.ndim - i) for i in (2, 1))
+    shape = (1,) * (a.ndim - 2) + a.shape[-2:]
+    row, column = (lax.broadcasted_iota(np.int32, shape, a.ndim - i) for i in (2, 1))
     return row, column
 
 
@@ -39,20 +37,6 @@ def hermitian(a: jax.Array, triangle: str | None) -> jax.Array:
     lower, upper = (a, adjoint(a)) if triangle == "L" else (adjoint(a), a)
     row, column = row_and_column(a)
     return jnp.where(row == column, a.real.astype(a.dtype), jnp.where(row > column, lower, upper))
-
-
-def leading_square(a: jax.Array, sizes: jax.Array | None, fill: jax.Array | int = 0) -> jax.Array:
-    """Selects, so that NaN outside goes nowhere, in derivatives either."""
-    if sizes is None:
-        return a
-    return jnp.where(jnp.maximum(*row_and_column(a)) < sizes[..., None, None], a, fill)
-
-
-def leading_values(w: jax.Array, sizes: jax.Array | None, fill: jax.Array | int = 0) -> jax.Array:
-    if sizes is None:
-        return w
-    places = lax.broadcasted_iota(np.int32, (1,) * (w.ndim - 1) + w.shape[-1:], w.ndim - 1)
-    return jnp.where(places < sizes[..., None], w, fill)
 
 
 def is_largest(scores: jax.Array) -> jax.Array:
@@ -70,11 +54,3 @@ def with_positive_pivots(v: jax.Array) -> jax.Array:
     pivot = jnp.where(pivot == 0, 1, pivot)
     v *= pivot.conj() / jnp.abs(pivot).astype(v.dtype)
     return jnp.where(pivots, v.real.astype(v.dtype), v)
-
-
-def spectral_radius(w: jax.Array) -> jax.Array:
-    if not isinstance(w.shape[-1], int) or w.shape[-1] > FUSED_ORDER:
-        # XLA would fuse this with the n x n work that uses it, which compiles ten times slower.
-        return lax.optimization_barrier(jnp.abs(w).max(-1))
-    # XLA may give each short row of a reduction a whole block, at 20 times the cost of `eigh`.
-    return functools.reduce(jnp.maximum, (jnp.abs(w[..., i]) for i in range(w.shape[-1])))

@@ -5,7 +5,7 @@ import pytest
 import scipy.linalg
 
 import jaxgpuops as jgo
-from pallas_kernels.linalg.eigen.plan import LARGEST_LANE_ORDER
+from pallas_kernels.linalg.eigen.plan import LARGEST_ORDER_IN_REGISTERS
 from tests.support.helpers import assert_same, random, run
 from tests.support.matrices import positive_definite
 
@@ -53,8 +53,8 @@ def values_by_inverting(a):
     list(
         on_kernels(
             [(3, "float32"), (6, "float32"), (4, "complex64")],
-            [(n, "float32") for n in (2, 4, 5, 8, LARGEST_LANE_ORDER["float32"])]
-            + [(LARGEST_LANE_ORDER["complex64"], "complex64")],
+            [(n, "float32") for n in (2, 4, 5, 8, LARGEST_ORDER_IN_REGISTERS["float32"])]
+            + [(LARGEST_ORDER_IN_REGISTERS["complex64"], "complex64")],
         )
     ),
 )

@@ -13,9 +13,10 @@ from jaxgpuops._core.arguments import check_choice
 from jaxgpuops._core.choice import Implementation, check_implementation
 from jaxgpuops._core.compat import EighResult
 from jaxgpuops._core.operation import ForRules
-from jaxgpuops.linalg.arguments import as_matrices, as_sizes
+from jaxgpuops.linalg.arguments import as_square_matrices
 from jaxgpuops.linalg.eigen import generalised
 from jaxgpuops.linalg.eigen.primitive import eigendecomposition
+from jaxgpuops.linalg.eigen.sizes import as_sizes
 
 
 @eager.cached(a=eager.array, b=eager.array, sizes=eager.counts)
@@ -120,7 +121,7 @@ def _as_relative_gap(value: Any) -> float | None:
 
 def _as_pair(a: jax.Array, b: Any) -> tuple[jax.Array, jax.Array]:
     """With one type and as many axes, but not broadcast: a shared `b` is factored once."""
-    b = as_matrices("b", b)
+    b = as_square_matrices("b", b)
     pairs = zip(a.shape[::-1], b.shape[::-1], strict=False)
     if a.shape[-1] != b.shape[-1] or any(i != j and 1 not in (i, j) for i, j in pairs):
         raise ValueError(
@@ -143,7 +144,7 @@ def _decompose(
     implementation: Implementation,
 ) -> list[jax.Array]:
     check_implementation(implementation)
-    a = as_matrices("a", a)
+    a = as_square_matrices("a", a)
     wanted = None if subset is None else _as_subset(subset, a.shape[-1])
     options: dict[str, Any] = {
         "vectors": vectors,

@@ -14,17 +14,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgpuops.linalg.eigen import cotangents, ties
+from jaxgpuops.linalg.eigen.radius import spectral_radius
+from jaxgpuops.linalg.eigen.sizes import leading_square, leading_values
 from jaxgpuops.linalg.eigen.undefined import undefined
-from jaxgpuops.linalg.matrices import (
-    adjoint,
-    hermitian,
-    is_largest,
-    leading_square,
-    leading_values,
-    on_diagonal,
-    product,
-    spectral_radius,
-)
+from jaxgpuops.linalg.matrices import adjoint, hermitian, is_largest, on_diagonal, product
 
 Pair = tuple[jax.Array, jax.Array]
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgpuops.linalg.matrices import spectral_radius
+from jaxgpuops.linalg.eigen.radius import spectral_radius
 
 Scalar = Callable[[jax.Array], jax.Array]
 

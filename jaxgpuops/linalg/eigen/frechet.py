@@ -28,7 +28,7 @@ from jaxgpuops._core.sharding import shard_batch_like, shard_like, vary_alike
 from jaxgpuops.linalg.eigen.differences import divided_differences
 from jaxgpuops.linalg.matrices import adjoint, hermitian, product
 from pallas_kernels import team
-from pallas_kernels.linalg.eigen import lane_products, plan
+from pallas_kernels.linalg.eigen import plan, register_products
 
 # f(one eigenvalue, *parameters) -> a real scalar.
 Function = Callable[..., jax.Array]
@@ -95,7 +95,7 @@ def _kernel(
     inputs = {"v": operands[2], "table": operands[3]}
     if order:
         inputs["direction"] = operands[-1]
-    return lane_products.from_basis(chosen, target, inputs)
+    return register_products.from_basis(chosen, target, inputs)
 
 
 @dataclasses.dataclass(frozen=True)

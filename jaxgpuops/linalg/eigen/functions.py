@@ -13,10 +13,11 @@ from jaxgpuops._core import eager
 from jaxgpuops._core.arguments import as_array
 from jaxgpuops._core.choice import Implementation, check_implementation
 from jaxgpuops._core.sharding import shard_batch_like
-from jaxgpuops.linalg.arguments import as_matrices, as_sizes, over_batch
+from jaxgpuops.linalg.arguments import as_square_matrices, over_batch
 from jaxgpuops.linalg.eigen import frechet, scalar
 from jaxgpuops.linalg.eigen.primitive import solve_at
-from jaxgpuops.linalg.matrices import leading_square, leading_values, spectral_radius
+from jaxgpuops.linalg.eigen.radius import spectral_radius
+from jaxgpuops.linalg.eigen.sizes import as_sizes, leading_square, leading_values
 
 # In ε. A covariance that is summed over m samples in turn errs by up to 0.2 √m of them.
 SUMMING_ERROR = 64
@@ -112,7 +113,7 @@ def funmh(
 
 def _checked(a: Any, sizes: Any, implementation: Any) -> tuple[jax.Array, jax.Array | None]:
     check_implementation(implementation)
-    a = as_matrices("a", a)
+    a = as_square_matrices("a", a)
     return a, as_sizes(sizes, a.shape)
 
 

@@ -13,10 +13,10 @@ from jaxgpuops._core.operation import ForRules
 from jaxgpuops._core.sharding import call_with_auto_axes
 from jaxgpuops.linalg.eigen import derivative, ties
 from jaxgpuops.linalg.eigen.primitive import eigendecomposition, solve_at
+from jaxgpuops.linalg.eigen.sizes import leading_square
 from jaxgpuops.linalg.matrices import (
     adjoint,
     hermitian,
-    leading_square,
     on_diagonal,
     product,
     row_and_column,

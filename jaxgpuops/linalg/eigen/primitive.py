@@ -20,7 +20,7 @@ from jaxgpuops._core.sharding import shard_like
 from jaxgpuops.linalg.eigen import derivative, reference
 from jaxgpuops.linalg.eigen.slower import why_slower
 from pallas_kernels import team
-from pallas_kernels.linalg.eigen import householder_ql, lane_jacobi, plan
+from pallas_kernels.linalg.eigen import householder_ql, plan, register_jacobi
 
 
 def _result_types(a: Any, *_: Any, vectors: bool, **__: Any) -> list[jax.ShapeDtypeStruct]:
@@ -40,15 +40,15 @@ def _mind_parts(route: Route, setting: Setting, a: Any, *_: Any, **__: Any) -> R
 
 
 def _kernel(
-    chosen: plan.LanePlan | plan.TeamPlan,
+    chosen: plan.RegisterPlan | plan.TeamPlan,
     target: team.Target,
     *operands: jax.Array,
     triangle: str | None,
     **_: Any,
 ) -> list[jax.Array]:
     inputs = dict(zip(("a", "sizes"), operands, strict=False))
-    if isinstance(chosen, plan.LanePlan):
-        return lane_jacobi.eigh(chosen, target, inputs, triangle)
+    if isinstance(chosen, plan.RegisterPlan):
+        return register_jacobi.eigh(chosen, target, inputs, triangle)
     return householder_ql.eigh(chosen, target, inputs, triangle)
 
 

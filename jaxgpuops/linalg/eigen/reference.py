@@ -9,13 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgpuops.linalg.matrices import (
-    hermitian,
-    leading_square,
-    leading_values,
-    on_diagonal,
-    with_positive_pivots,
-)
+from jaxgpuops.linalg.eigen.sizes import leading_square, leading_values
+from jaxgpuops.linalg.matrices import hermitian, on_diagonal, with_positive_pivots
 
 # For one call of cuSOLVER, which fails to size its workspace for 2.1 million 2 x 2 matrices, or for
 # a million of 32 x 32.

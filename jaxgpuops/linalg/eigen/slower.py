@@ -3,7 +3,7 @@
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.linalg.eigen.plan import LanePlan, choose
+from pallas_kernels.linalg.eigen.plan import RegisterPlan, choose
 
 
 def why_slower(
@@ -11,7 +11,7 @@ def why_slower(
 ) -> str | None:
     """cuSOLVER can spread one matrix over many SMs."""
     plan = choose(device, batch, n, dtype, vectors)
-    if isinstance(plan, LanePlan):
+    if isinstance(plan, RegisterPlan):
         return None
     if plan.layout.in_workspace:
         if vectors or (dtype.kind == "c" and n * n * dtype.itemsize >= 2**20):

@@ -10,7 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgpuops.linalg.matrices import leading_square, product, row_and_column, spectral_radius
+from jaxgpuops.linalg.eigen.radius import spectral_radius
+from jaxgpuops.linalg.eigen.sizes import leading_square
+from jaxgpuops.linalg.matrices import product, row_and_column
 
 # Less of either misses repeated values of rotated matrices, and more takes in distinct ones.
 ENTRY_ERROR = 4  # In ε.

@@ -14,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.linalg.eigen import blocks, scaling, tridiagonal, writing
-from pallas_kernels.linalg.eigen.crew import Crew
+from pallas_kernels.linalg import scaling
+from pallas_kernels.linalg.eigen import blocks, results, tridiagonal
+from pallas_kernels.linalg.eigen.crew import SquareCrew
 from pallas_kernels.linalg.eigen.tridiagonal import COUPLING, DIAGONAL
 from pallas_kernels.team import Value
 
@@ -24,7 +25,7 @@ ROWS_AT_ONCE = {"float32": 4, "float64": 8}
 RADIUS = {"float32": 2.0**30, "float64": 2.0**126}
 
 
-def _bounds(crew: Crew, first: Value, last: Value, _: Interval) -> Interval:
+def _bounds(crew: SquareCrew, first: Value, last: Value, _: Interval) -> Interval:
     """Of a block's spectrum, by Gershgorin's discs."""
 
     def widen(row: Value, state: tuple[Value, Value, Value]) -> tuple[Value, Value, Value]:
@@ -39,7 +40,7 @@ def _bounds(crew: Crew, first: Value, last: Value, _: Interval) -> Interval:
     return crew.member.loop(first, last + 1, 1, widen, start)[:2]
 
 
-def _scale_and_square(crew: Crew, factors: Value) -> None:
+def _scale_and_square(crew: SquareCrew, factors: Value) -> None:
     """Multiplies each row by its factor, and replaces each coupling with its square."""
     real = factors.dtype
     least_square = (float(np.finfo(real).eps) * RADIUS[real.name] / 4) ** 2
@@ -51,7 +52,7 @@ def _scale_and_square(crew: Crew, factors: Value) -> None:
     crew.member.barrier()
 
 
-def _count_below(crew: Crew, first: Value, last: Value, points: Value) -> Value:
+def _count_below(crew: SquareCrew, first: Value, last: Value, points: Value) -> Value:
     radius, rows_at_once = RADIUS[points.dtype.name], ROWS_AT_ONCE[points.dtype.name]
 
     def extend(top: Value, rows: int, state: tuple[Value, ...]) -> tuple[Value, ...]:
@@ -69,7 +70,7 @@ def _count_below(crew: Crew, first: Value, last: Value, points: Value) -> Value:
     return crew.member.loop_back(first, last, rows_at_once, extend, start)[2]
 
 
-def _bisect(crew: Crew, first: Value, last: Value, interval: Interval) -> Interval:
+def _bisect(crew: SquareCrew, first: Value, last: Value, interval: Interval) -> Interval:
     """Narrows the intervals of a block's columns. Column first + i finds its i-th value."""
 
     def halve(_: Value, interval: Interval) -> Interval:
@@ -82,7 +83,7 @@ def _bisect(crew: Crew, first: Value, last: Value, interval: Interval) -> Interv
     return crew.member.loop(0, steps, 1, halve, interval)
 
 
-def eigenvalues(crew: Crew) -> tuple[Value, Value]:
+def eigenvalues(crew: SquareCrew) -> tuple[Value, Value]:
     """The thread's values, and their places in ascending order. Past the size they mean nothing."""
     member, real = crew.member, team.part_type(crew.layout.dtype)
     radius, zeros = RADIUS[real.name], crew.filled(0, real)
@@ -107,6 +108,6 @@ def eigenvalues(crew: Crew) -> tuple[Value, Value]:
         member.barrier()
         tridiagonal.store_own(crew, DIAGONAL, values)
         member.barrier()
-        return writing.sort(crew)[1]
+        return results.sort(crew)[1]
 
     return values, member.when(has_splits, merge, crew.columns)

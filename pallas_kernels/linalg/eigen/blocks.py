@@ -11,18 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.linalg.eigen import scaling, tridiagonal
-from pallas_kernels.linalg.eigen.crew import Crew
+from pallas_kernels.linalg import scaling
+from pallas_kernels.linalg.eigen import tridiagonal
+from pallas_kernels.linalg.eigen.crew import SquareCrew
 from pallas_kernels.linalg.eigen.tridiagonal import COUPLING
 from pallas_kernels.team import Value
 
 State = TypeVar("State")
 
 
-def split(crew: Crew) -> Value:
+def split(crew: SquareCrew) -> Value:
     """Zeroes the negligible couplings, and tells whether the team has any. It is a barrier."""
     member, matrix = crew.member, crew.member.scratch["tridiagonal"]
-    grow = scaling.headroom(matrix.dtype, crew.layout.order)  # So that no square underflows.
+    grow = scaling.headroom(matrix.dtype, crew.order)  # So that no square underflows.
     error = float(np.finfo(matrix.dtype).eps) * grow
 
     def test(row: Value, found: Value) -> Value:
@@ -36,7 +37,7 @@ def split(crew: Crew) -> Value:
     return member.team_any(crew.each_row(test, jnp.bool_(False)))
 
 
-def last_row(crew: Crew, slot: Value, row: Value, last: Value) -> Value:
+def last_row(crew: SquareCrew, slot: Value, row: Value, last: Value) -> Value:
     """Of the block that `row` is in, where the matrix ends at `last`."""
 
     def coupled(row: Value) -> Value:
@@ -46,7 +47,7 @@ def last_row(crew: Crew, slot: Value, row: Value, last: Value) -> Value:
     return crew.member.while_loop(coupled, lambda row: row + 1, row)
 
 
-def _first_row(crew: Crew, row: Value) -> Value:
+def _first_row(crew: SquareCrew, row: Value) -> Value:
     def coupled(row: Value) -> Value:
         ((_, coupling),) = tridiagonal.load_pairs(crew, crew.slot, jnp.maximum(row - 1, 0), 1)
         return (row > 0) & (coupling != 0)
@@ -55,7 +56,7 @@ def _first_row(crew: Crew, row: Value) -> Value:
 
 
 def for_each(
-    crew: Crew, has_splits: Value, body: Callable[[Value, Value, State], State], state: State
+    crew: SquareCrew, has_splits: Value, body: Callable[[Value, Value, State], State], state: State
 ) -> State:
     """state = body(first row, last row, state), for each block that has a column of the thread."""
     member, end, crew_size = crew.member, crew.size - 1, crew.layout.crew_size

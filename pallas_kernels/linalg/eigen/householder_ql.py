@@ -10,8 +10,8 @@ Values alone take two launches. The second holds only tridiagonal matrices, so f
 import jax
 
 from pallas_kernels import team
-from pallas_kernels.linalg.eigen import bisection, householder, ql, reading, tridiagonal, writing
-from pallas_kernels.linalg.eigen.crew import Crew
+from pallas_kernels.linalg.eigen import bisection, hermitian, householder, ql, results, tridiagonal
+from pallas_kernels.linalg.eigen.crew import SquareCrew
 from pallas_kernels.linalg.eigen.plan import TeamPlan
 from pallas_kernels.team import Buffer, Member
 
@@ -27,15 +27,15 @@ def eigh(
         return _solve_tridiagonal(plan, target, _reduce(plan, target, inputs, triangle))
 
     def body(member: Member, a: Buffer, w: Buffer, v: Buffer, sizes: Buffer | None = None) -> None:
-        crew = Crew(member, plan.layout, plan.batch, sizes)
-        scale = reading.read_scaled(crew, a, triangle)
+        crew = SquareCrew(member, plan.layout, plan.batch, sizes)
+        scale = hermitian.read_scaled(crew, a, triangle)
         householder.tridiagonalise(crew)
         householder.form_basis(crew)
         ql.diagonalise(crew)
-        values, ranks, converged = writing.sort(crew)
+        values, ranks, converged = results.sort(crew)
         good = converged & (scale > 0)
-        writing.write_values(crew, w, values * scale, ranks, good)
-        writing.write_vectors(crew, v, ranks, good)
+        results.write_values(crew, w, values * scale, ranks, good)
+        results.write_vectors(crew, v, ranks, good)
 
     a = inputs["a"]
     outputs = {
@@ -55,8 +55,8 @@ def _reduce(
     def body(
         member: Member, a: Buffer, pairs: Buffer, scales: Buffer, sizes: Buffer | None = None
     ) -> None:
-        crew = Crew(member, plan.layout, plan.batch, sizes)
-        scale = reading.read_scaled(crew, a, triangle)
+        crew = SquareCrew(member, plan.layout, plan.batch, sizes)
+        scale = hermitian.read_scaled(crew, a, triangle)
         householder.tridiagonalise(crew)
         tridiagonal.save(crew, pairs)
         member.store(scales, crew.index, scale, crew.live & (crew.rank == 0))
@@ -67,10 +67,10 @@ def _reduce(
         "pairs": jax.ShapeDtypeStruct((*a.shape[:-1], 2), team.part_type(a.dtype)),
         "scales": jax.ShapeDtypeStruct(a.shape[:-2], team.part_type(a.dtype)),
     }
-    results = team.launch(
+    reduced = team.launch(
         body, plan.policy, target, name="eigh_householder", inputs=inputs, outputs=outputs
     )
-    return {**dict(zip(outputs, results, strict=True)), **rest}
+    return {**dict(zip(outputs, reduced, strict=True)), **rest}
 
 
 def _solve_tridiagonal(
@@ -81,15 +81,15 @@ def _solve_tridiagonal(
     def body(
         member: Member, pairs: Buffer, scales: Buffer, w: Buffer, sizes: Buffer | None = None
     ) -> None:
-        crew = Crew(member, layout, plan.batch, sizes)
+        crew = SquareCrew(member, layout, plan.batch, sizes)
         scale = member.load(scales, crew.index, crew.live)
         tridiagonal.restore(crew, pairs)
         if plan.solver == "bisection":
             (values, ranks), converged = bisection.eigenvalues(crew), True
         else:
             ql.diagonalise(crew)
-            values, ranks, converged = writing.sort(crew)
-        writing.write_values(crew, w, values * scale, ranks, converged & (scale > 0))
+            values, ranks, converged = results.sort(crew)
+        results.write_values(crew, w, values * scale, ranks, converged & (scale > 0))
 
     outputs = {"w": jax.ShapeDtypeStruct(inputs["pairs"].shape[:-1], layout.dtype)}
     return team.launch(

@@ -8,11 +8,13 @@ from collections.abc import Iterator
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.linalg.eigen.layout import Layout
+from pallas_kernels.linalg import thread
+from pallas_kernels.linalg.eigen import scratch
+from pallas_kernels.linalg.layout import Layout
 
 MAX_ORDER = 512
 # Past these Jacobi runs out of registers, and compiles slowly. A team is then about as fast.
-LARGEST_LANE_ORDER = {"float32": 11, "float64": 9, "complex64": 8, "complex128": 6}
+LARGEST_ORDER_IN_REGISTERS = {"float32": 11, "float64": 9, "complex64": 8, "complex128": 6}
 LARGEST_PRODUCT_BYTES = 256  # Of a matrix, so that three fit in one thread's registers.
 # Two columns to a thread halve the overhead of a step. Past here too few matrices fit in an SM
 # for that to keep it busy.
@@ -25,7 +27,7 @@ TEAM_SIZES = 128, 256, 384, 512
 
 
 @dataclasses.dataclass(frozen=True)
-class LanePlan:
+class RegisterPlan:
     """One matrix to a thread."""
 
     batch: int
@@ -37,22 +39,16 @@ class LanePlan:
     reason = "a matrix fits in one thread's registers"
 
     @property
-    def pitch(self) -> int:
-        """Between matrices in shared memory. Odd, so that threads fall in different banks."""
-        return self.order**2 | 1
-
-    @property
     def policy(self) -> team.TeamPolicy:
-        size = team.WARPGROUP_SIZE
-        scratch = {"matrices": team.Scratch((size, self.pitch), self.dtype)} if self.vectors else {}
-        return team.TeamPolicy(team.ceil_div(self.batch, size), size, scratch=scratch)
+        buffers = thread.writing_scratch(self.order**2, self.dtype) if self.vectors else {}
+        return thread.policy(self.batch, buffers)
 
     def __str__(self) -> str:
         return f"{self.policy}, one {self.order}x{self.order} matrix a thread"
 
 
 @dataclasses.dataclass(frozen=True)
-class ProductPlan(LanePlan):
+class ProductPlan(RegisterPlan):
     kernel = "lane_products"
 
 
@@ -77,27 +73,27 @@ class TeamPlan:
 
     @functools.cached_property
     def policy(self) -> team.TeamPolicy:
-        layout, scratch = self.layout, self.layout.scratch(vectors=not self.solver)
+        layout, buffers = self.layout, scratch.buffers(self.layout, vectors=not self.solver)
         league_size = team.ceil_div(self.batch, layout.slots)
         return team.TeamPolicy(
-            league_size, layout.team_size, scratch=scratch, teams_in_flight=self.teams_in_flight
+            league_size, layout.team_size, scratch=buffers, teams_in_flight=self.teams_in_flight
         )
 
     @property
     def solver_layout(self) -> Layout:
-        n, real = self.layout.order, team.part_type(self.layout.dtype)
+        n, real = self.layout.rows, team.part_type(self.layout.dtype)
         # QL's chains fill one warp. In bisection each thread finds two values.
         crew_size = 4 if self.solver == "ql" else team.round_up(n, 4) // 2
         team_size = team.round_up(crew_size, team.WARPGROUP_SIZE)
-        return Layout(n, real, crew_size, team_size // crew_size, team_size)
+        return Layout(n, n, real, crew_size, team_size // crew_size, team_size)
 
     @property
     def solver_policy(self) -> team.TeamPolicy:
         layout = self.solver_layout
         names = ("tridiagonal", "row_factors") if self.solver == "ql" else ("tridiagonal",)
-        scratch = {name: layout.scratch(vectors=True)[name] for name in names}
+        buffers = {name: scratch.buffers(layout, vectors=True)[name] for name in names}
         return team.TeamPolicy(
-            team.ceil_div(self.batch, layout.slots), layout.team_size, scratch=scratch
+            team.ceil_div(self.batch, layout.slots), layout.team_size, scratch=buffers
         )
 
     def resident_teams(self, device: team.Device) -> int:
@@ -138,7 +134,7 @@ def _cost(device: team.Device, plan: TeamPlan, capacity: int) -> float:
 
     work = in_whole_warps(layout.crew_size)
     if not plan.solver:  # The reflections, the rotations, and the chains that find those.
-        work = 0.5 * work + 0.35 * in_whole_warps(layout.chunks) + in_whole_warps(1) / layout.order
+        work = 0.5 * work + 0.35 * in_whole_warps(layout.chunks) + in_whole_warps(1) / layout.rows
     # Each wave of teams also waits out one matrix's latency. Teams that share an SM drift apart,
     # which blurs the last wave.
     waves = max(1, teams / at_once)
@@ -151,7 +147,7 @@ def team_plan(device: team.Device, batch: int, n: int, dtype: np.dtype, vectors:
     bisects = n >= SMALLEST_BISECTED_ORDER[team.part_type(dtype).name]
     solver = None if vectors else "bisection" if bisects else "ql"
     crew_size = _crew_size(n, dtype)
-    layout = Layout(n, dtype, crew_size, 1, team.round_up(crew_size, team.WARPGROUP_SIZE))
+    layout = Layout(n, n, dtype, crew_size, 1, team.round_up(crew_size, team.WARPGROUP_SIZE))
     if plans := list(_plans_in_shared_memory(device, TeamPlan(batch, layout, solver))):
         capacity = max(plan.resident_teams(device) * plan.layout.slots for plan in plans)
         return min(plans, key=lambda plan: _cost(device, plan, capacity))
@@ -162,9 +158,9 @@ def team_plan(device: team.Device, batch: int, n: int, dtype: np.dtype, vectors:
 @functools.lru_cache(1024)
 def choose(
     device: team.Device, batch: int, n: int, dtype: np.dtype, vectors: bool
-) -> LanePlan | TeamPlan:
-    if n <= LARGEST_LANE_ORDER[dtype.name]:
-        return LanePlan(batch, n, dtype, vectors)
+) -> RegisterPlan | TeamPlan:
+    if n <= LARGEST_ORDER_IN_REGISTERS[dtype.name]:
+        return RegisterPlan(batch, n, dtype, vectors)
     return team_plan(device, batch, n, dtype, vectors)
 
 

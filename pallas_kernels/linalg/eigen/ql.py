@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.linalg.eigen import blocks, scaling, sweep, tridiagonal
-from pallas_kernels.linalg.eigen.crew import Crew
-from pallas_kernels.linalg.eigen.layout import Layout
+from pallas_kernels.linalg import scaling
+from pallas_kernels.linalg.eigen import blocks, sweep, tridiagonal
+from pallas_kernels.linalg.eigen.crew import SquareCrew
+from pallas_kernels.linalg.eigen.scratch import row_factor_place
 from pallas_kernels.team import Value
 
 # Under two are needed. After a few, shifts are Wilkinson's alone, which are proved to converge;
@@ -19,11 +20,7 @@ REFINED_SWEEPS_PER_VALUE = 3
 MOST_SWEEPS_PER_VALUE = 30
 
 
-def _scale_place(crew: Crew, row: Value) -> Value:
-    return row * crew.layout.slots + crew.slot
-
-
-def _normalise(crew: Crew) -> None:
+def _normalise(crew: SquareCrew) -> None:
     """Divides each block by a power of two that brings it near 1, and keeps that for each row."""
     member, scales = crew.member, crew.member.scratch["row_factors"]
     real = team.part_type(scales.dtype)
@@ -39,13 +36,13 @@ def _normalise(crew: Crew) -> None:
         power = jnp.where(last - first + 1 < crew.size, power, 1)
 
         def keep(row: Value) -> Value:
-            member.store_converted(scales, _scale_place(crew, row), power)
+            member.store_converted(scales, row_factor_place(crew, row), power)
             return row + crew.layout.crew_size
 
         return member.while_loop(lambda row: row <= last, keep, row)
 
     def divide(row: Value, _: None) -> None:
-        power = team.real_part(member.load(scales, _scale_place(crew, row)))
+        power = team.real_part(member.load(scales, row_factor_place(crew, row)))
         reciprocal = scaling.ratio(1, power)
         ((diagonal, coupling),) = tridiagonal.load_pairs(crew, crew.slot, row, 1)
         pair = diagonal * reciprocal, coupling * reciprocal
@@ -57,11 +54,12 @@ def _normalise(crew: Crew) -> None:
     member.barrier()  # A chain is not in its matrix's crew.
 
 
-def _restore_scale(crew: Crew) -> None:
-    member, matrix = crew.member, crew.member.scratch["tridiagonal"]
+def _restore_scale(crew: SquareCrew) -> None:
+    member = crew.member
+    matrix, scales = member.scratch["tridiagonal"], member.scratch["row_factors"]
 
     def multiply(row: Value, _: None) -> None:
-        power = team.real_part(member.load(member.scratch["row_factors"], _scale_place(crew, row)))
+        power = team.real_part(member.load(scales, row_factor_place(crew, row)))
         place = tridiagonal.place(crew.layout, crew.slot, row)
         member.store(matrix, place, member.load(matrix, place) * power)
 
@@ -69,7 +67,7 @@ def _restore_scale(crew: Crew) -> None:
     crew.barrier()
 
 
-def _first_unconverged(crew: Crew, slot: Value, top: Value, last: Value) -> Value:
+def _first_unconverged(crew: SquareCrew, slot: Value, top: Value, last: Value) -> Value:
     """The first row from `top` that is still coupled to the next, or else `last`."""
     real = team.part_type(crew.layout.dtype)
     eps, negligible = float(np.finfo(real).eps), 2 * sweep.smallest_coupling(real)
@@ -82,22 +80,22 @@ def _first_unconverged(crew: Crew, slot: Value, top: Value, last: Value) -> Valu
     return crew.member.while_loop(converged, lambda row: row + 1, top)
 
 
-def _row_of_ends(layout: Layout, side: Value) -> Value:
+def _row_of_ends(crew: SquareCrew, side: Value) -> Value:
     """The last row has no rotation, so its pair tells the sweep's top and bottom."""
-    return side * layout.order + layout.order - 1
+    return side * crew.order + crew.order - 1
 
 
-def _apply(crew: Crew, slot: Value, row: Value, side: Value) -> None:
+def _apply(crew: SquareCrew, slot: Value, row: Value, side: Value) -> None:
     """One sweep's rotations, to the chunk of the basis that starts at `row`."""
     member, layout, matrices, width = crew.member, crew.layout, crew.matrices, crew.layout.width
-    (ends,) = tridiagonal.load_pairs(crew, slot, _row_of_ends(layout, side), 1, name="rotations")
+    (ends,) = tridiagonal.load_pairs(crew, slot, _row_of_ends(crew, side), 1, name="rotations")
     top, bottom = (end.astype(np.int32) for end in ends)
 
     def place(column: Value) -> Value:
         return layout.matrix_start(slot) + column * layout.pitch + row
 
     def group(first: Value, count: int, carried: Value) -> Value:
-        at = side * layout.order + first
+        at = side * crew.order + first
         rotations = tridiagonal.load_pairs(crew, slot, at, count, name="rotations")
         offsets = [column * layout.pitch + i for column in range(count) for i in range(width)]
         columns = member.load(matrices, place(first), offsets=offsets, width=width)
@@ -113,7 +111,7 @@ def _apply(crew: Crew, slot: Value, row: Value, side: Value) -> None:
     member.store(matrices, place(top), carried, rotates, offsets=range(width), width=width)
 
 
-def _iterate(crew: Crew, has_splits: Value) -> None:
+def _iterate(crew: SquareCrew, has_splits: Value) -> None:
     member, layout = crew.member, crew.layout
     matrix, vectors = member.scratch["tridiagonal"], "rotations" in member.scratch
     # The chains are on the last threads, which are the likeliest to have no chunk to rotate.
@@ -127,15 +125,15 @@ def _iterate(crew: Crew, has_splits: Value) -> None:
         bottom = member.when(
             top > bottom, lambda _: blocks.last_row(crew, chain_slot, top, last), bottom
         )
-        refine = sweeps < REFINED_SWEEPS_PER_VALUE * layout.order
+        refine = sweeps < REFINED_SWEEPS_PER_VALUE * crew.order
         member.when(
             top < bottom,
-            lambda _: sweep.sweep(crew, chain_slot, top, bottom, refine, side * layout.order),
+            lambda _: sweep.sweep(crew, chain_slot, top, bottom, refine, side * crew.order),
             None,
         )
         if vectors:
             ends = top.astype(matrix.dtype), bottom.astype(matrix.dtype)
-            row = _row_of_ends(layout, side)
+            row = _row_of_ends(crew, side)
             tridiagonal.store_pairs(crew, chain_slot, row, [ends], "rotations")
         return top, bottom
 
@@ -146,7 +144,7 @@ def _iterate(crew: Crew, has_splits: Value) -> None:
         if vectors:
             going, row = member.team_any(going), chunk * layout.width
             member.when(slot < layout.slots, lambda _: _apply(crew, slot, row, sweeps & 1), None)
-        return going & (sweeps < MOST_SWEEPS_PER_VALUE * layout.order), sweeps + 1, top, bottom
+        return going & (sweeps < MOST_SWEEPS_PER_VALUE * crew.order), sweeps + 1, top, bottom
 
     start = jnp.bool_(True), jnp.int32(0), jnp.int32(0), jnp.where(has_splits, -1, last)
     _, _, top, _ = member.while_loop(lambda state: state[0], one_round, start)
@@ -154,7 +152,7 @@ def _iterate(crew: Crew, has_splits: Value) -> None:
     member.store(matrix, corner, team.constant(np.nan, matrix.dtype), has_chain & (top < last))
 
 
-def diagonalise(crew: Crew) -> None:
+def diagonalise(crew: SquareCrew) -> None:
     """Leaves the values on the diagonal, unsorted, and rotates the basis if there is one.
 
     A matrix that doesn't converge gets a NaN there.

@@ -13,7 +13,7 @@ import numpy as np
 
 from pallas_kernels import team
 from pallas_kernels.linalg.eigen import tridiagonal
-from pallas_kernels.linalg.eigen.crew import Crew
+from pallas_kernels.linalg.eigen.crew import SquareCrew
 from pallas_kernels.team import Member, Value
 
 Pair = tuple[Value, Value]
@@ -33,9 +33,9 @@ def smallest_coupling(dtype: np.dtype) -> float:
     return 2 * float(info.tiny / info.eps) ** (0.5 / _overlapped(dtype))
 
 
-def _shift(crew: Crew, slot: Value, top: Value, bottom: Value, refine: Value) -> Value:
+def _shift(crew: SquareCrew, slot: Value, top: Value, bottom: Value, refine: Value) -> Value:
     """Wilkinson's. With `refine`, it moves by Newton's method to a value of a larger corner."""
-    member, window = crew.member, min(CORNER_ROWS, crew.layout.order)
+    member, window = crew.member, min(CORNER_ROWS, crew.order)
     places = member.take(member.arange(window, top.dtype), [i // 2 for i in range(2 * window)])
     rows = tridiagonal.load_pairs(crew, slot, top, window, places <= bottom - top)
     (first, coupling), (second, _) = rows[:2]
@@ -94,7 +94,7 @@ def _rotate(
 
 
 def sweep(
-    crew: Crew, slot: Value, top: Value, bottom: Value, refine: Value, first_rotation: Value
+    crew: SquareCrew, slot: Value, top: Value, bottom: Value, refine: Value, first_rotation: Value
 ) -> None:
     """From row `bottom` up to `top`. In "rotations", if any, row i's is at first_rotation + i."""
     member, shift = crew.member, _shift(crew, slot, top, bottom, refine)

@@ -1,4 +1,7 @@
-"""How the Householder kernels divide a team's threads and memory among its matrices."""
+"""How a team divides its threads and memory among its matrices.
+
+An algorithm's scratch is `matrix_scratch`, `join_scratch`, and whatever buffers it adds.
+"""
 
 import dataclasses
 import math
@@ -15,7 +18,8 @@ BANK_CHUNKS = 8  # Shared memory serves this many 16-byte chunks at once, if the
 class Layout:
     """A team holds `slots` matrices, column by column. A crew of its threads works on each."""
 
-    order: int
+    rows: int
+    columns: int
     dtype: np.dtype
     crew_size: int
     slots: int
@@ -29,7 +33,7 @@ class Layout:
 
     @property
     def chunks(self) -> int:
-        return team.ceil_div(self.order, self.width)
+        return team.ceil_div(self.rows, self.width)
 
     @property
     def height(self) -> int:
@@ -38,7 +42,8 @@ class Layout:
 
     @property
     def columns_per_thread(self) -> int:
-        return team.ceil_div(self.height, self.crew_size)
+        """Enough for whole chunks, so that a crew can store a row as a column, with its zeros."""
+        return team.ceil_div(team.round_up(self.columns, self.width), self.crew_size)
 
     @property
     def tiles_at_once(self) -> int:
@@ -63,11 +68,21 @@ class Layout:
         return (slot * (used + (self.chunks - used) % BANK_CHUNKS) + skew) * self.width
 
     def matrix_start(self, slot: Any) -> Any:
-        return self._start(slot, self.order * self.pitch)
+        return self._start(slot, self.columns * self.pitch)
 
-    def product_start(self, slot: Any) -> Any:
-        """Of a slot's two sides in "products", each a column."""
-        return self._start(slot, 2 * self.height)
+    @property
+    def matrix_scratch(self) -> dict[str, team.Scratch]:
+        size = self.matrix_start(self.slots - 1) + self.columns * self.pitch
+        return {"matrices": team.Scratch((size,), self.dtype, level=int(self.in_workspace))}
+
+    def columns_start(self, slot: Any, count: int) -> Any:
+        """Of a slot's part of `column_scratch(count)`."""
+        return self._start(slot, count * self.height)
+
+    def column_scratch(self, count: int) -> team.Scratch:
+        """A buffer with `count` more columns for each slot, `height` apart."""
+        size = self.columns_start(self.slots - 1, count) + count * self.height
+        return team.Scratch((size,), self.dtype)
 
     @property
     def shuffled_threads(self) -> int:
@@ -84,20 +99,9 @@ class Layout:
         itemsize = team.part_type(self.dtype).itemsize
         return team.round_up(self.slots * self.shares, team.ACCESS_BYTES // itemsize)
 
-    def scratch(self, vectors: bool) -> dict[str, team.Scratch]:
-        n, slots, real = self.order, self.slots, team.part_type(self.dtype)
-        # Most come in two sides, so that one can be written while the other is still being read.
-        matrices = self.matrix_start(slots - 1) + n * self.pitch
-        products = self.product_start(slots - 1) + 2 * self.height
-        buffers = {
-            "matrices": team.Scratch((matrices,), self.dtype, level=int(self.in_workspace)),
-            "products": team.Scratch((products,), self.dtype),
-            "tridiagonal": team.Scratch((n, slots, 2), real),
-        }
-        if self.shares > 1:
-            buffers["shares"] = team.Scratch((2, self.side_of_shares), real)
-        if vectors:
-            # Each reflection's tau, and then each row's scale in QL.
-            buffers["row_factors"] = team.Scratch((n, slots), self.dtype)
-            buffers["rotations"] = team.Scratch((2, n, slots, 2), real)
-        return buffers
+    @property
+    def join_scratch(self) -> dict[str, team.Scratch]:
+        """In two sides, so that one can be written while the other is still being read."""
+        if self.shares == 1:
+            return {}
+        return {"shares": team.Scratch((2, self.side_of_shares), team.part_type(self.dtype))}

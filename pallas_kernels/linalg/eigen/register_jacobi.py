@@ -19,9 +19,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.linalg.eigen import scaling
-from pallas_kernels.linalg.eigen.lanes import Lane
-from pallas_kernels.linalg.eigen.plan import LanePlan
+from pallas_kernels.linalg import scaling, unit_vectors
+from pallas_kernels.linalg.eigen.plan import RegisterPlan
+from pallas_kernels.linalg.thread import Thread
 from pallas_kernels.team import Buffer, Member, Value, conjugate
 
 MAX_SWEEPS = 30  # Convergence is quadratic, so this is only a guard against a hang.
@@ -48,11 +48,10 @@ def _set(matrix: Hermitian, i: int, j: int, value: Value) -> None:
 
 
 def _read_scaled(
-    lane: Lane, a: Buffer, size: Value, triangle: str | None
+    thread: Thread, a: Buffer, n: int, size: Value, triangle: str | None
 ) -> tuple[Hermitian, Value]:
     """The matrix over a power of two, and that power: NaN if the matrix is not finite."""
-    n = lane.plan.order
-    entries = lane.member.unstack(lane.read(a, n * n))
+    entries = thread.member.unstack(thread.read(a, n, n).entries)
 
     def sources(i: int, j: int) -> list[Value]:
         upper, lower = entries[i * n + j], conjugate(entries[j * n + i])
@@ -62,7 +61,7 @@ def _read_scaled(
         return found if size is None else team.select(j < size, found, 0)
 
     given = {key: sources(*key) for key in itertools.combinations_with_replacement(range(n), 2)}
-    power = scaling.power_below(given) * (1 / scaling.headroom(lane.plan.dtype, n))
+    power = scaling.power_below(given) * (1 / scaling.headroom(a.dtype, n))
     scale, reciprocal = scaling.scale_and_reciprocal(power)
 
     def entry(i: int, j: int) -> Value:
@@ -152,7 +151,7 @@ def _round(member: Member, n: int, state: State) -> State:
     )
 
 
-def _diagonalise(member: Member, plan: LanePlan, matrix: Hermitian, sized: bool) -> State:
+def _diagonalise(member: Member, plan: RegisterPlan, matrix: Hermitian, sized: bool) -> State:
     n = plan.order
     identity = np.eye(n if plan.vectors else 0)
     columns = [member.stack([team.constant(x, plan.dtype) for x in column]) for column in identity]
@@ -178,23 +177,8 @@ def _ranks(values: list[Value]) -> list[Value]:
     return ranks
 
 
-def _normalised(member: Member, dtype: np.dtype, column: Value, good: Value) -> Value:
-    """Of unit length, with its largest entry real and positive. NaN unless `good`."""
-    entries = member.unstack(column)
-    squares = list(map(team.abs_squared, entries))
-    square, pivot, row = functools.reduce(
-        lambda a, b: team.select(b[0] > a[0], b, a),
-        zip(squares, entries, map(jnp.int32, range(len(entries))), strict=True),
-    )
-    factor = scaling.unit_factor(member, pivot, square, sum(squares))
-    column = column * team.select(good, factor, np.nan)
-    if team.is_complex(dtype):
-        column = team.real_where(member.arange(len(entries), row.dtype) == row, column)
-    return column
-
-
 def eigh(
-    plan: LanePlan, target: team.Target, inputs: dict[str, jax.Array], triangle: str | None
+    plan: RegisterPlan, target: team.Target, inputs: dict[str, jax.Array], triangle: str | None
 ) -> list[jax.Array]:
     """Values, then vectors if planned, of the inputs "a" and, if it is there, "sizes".
 
@@ -205,14 +189,14 @@ def eigh(
     def body(
         member: Member, a: Buffer, w: Buffer, v: Buffer | None = None, sizes: Buffer | None = None
     ) -> None:
-        lane = Lane(member, plan)
-        size: Value = sizes and member.load(sizes, lane.index, lane.live)
-        matrix, scale = _read_scaled(lane, a, size, triangle)
+        thread = Thread(member, plan.batch, n * n)
+        size: Value = sizes and member.load(sizes, thread.index, thread.live)
+        matrix, scale = _read_scaled(thread, a, n, size, triangle)
         matrix, columns, origins, rounds, _ = _diagonalise(member, plan, matrix, sizes is not None)
         good = (rounds < MAX_SWEEPS * n) & (scale > 0)
         keys = [jnp.where(good, matrix[i, i], 0) for i in range(n)]
         values = [jnp.where(good, key * scale, np.nan) for key in keys]
-        columns = [_normalised(member, plan.dtype, column, good) for column in columns]
+        columns = [unit_vectors.normalised(member, column, good) for column in columns]
         for i, origin in enumerate(origins):  # The padding sorts last, and is zero.
             used = origin < size
             keys[i], values[i] = jnp.where(used, keys[i], np.inf), jnp.where(used, values[i], 0)
@@ -221,9 +205,9 @@ def eigh(
                 columns[i] = team.select(inside, columns[i], 0)
         ranks = _ranks(keys)
         for value, rank in zip(values, ranks, strict=True):
-            member.store(w, lane.index * n + rank, value, lane.live)
+            member.store(w, thread.index * n + rank, value, thread.live)
         if v is not None:
-            lane.write_columns(v, columns, ranks)
+            thread.write_columns(v, n, columns, ranks)
 
     a = inputs["a"]
     outputs = {"w": jax.ShapeDtypeStruct(a.shape[:-1], team.part_type(a.dtype))}

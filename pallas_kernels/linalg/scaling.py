@@ -1,4 +1,7 @@
-"""Scales numbers and vectors. A power of two is exact, and keeps squares within range."""
+"""Scales by powers of two, which is exact, and keeps squares within range.
+
+A matrix that is not finite gets NaN for its scale, which marks its results and no other matrix's.
+"""
 
 import functools
 import math
@@ -8,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels.team import Complex, Member, Value, conjugate
+from pallas_kernels.team import Value
 
 
 def _bits(x: Value) -> Value:
@@ -49,17 +52,9 @@ def scale_and_reciprocal(power: Value) -> tuple[Value, Value]:
     return jnp.where(power < np.inf, normal, np.nan), ratio(1, normal)
 
 
-def headroom(dtype: np.dtype, order: int) -> float:
+def headroom(dtype: np.dtype, longest_side: int) -> float:
     """The power of two by which a matrix near 1 can grow while its norm still has a square.
 
     Working at that size leaves the most room below, for the squares of small entries.
     """
-    return 2.0 ** (np.finfo(dtype).maxexp // 2 - 5 - order.bit_length())
-
-
-def unit_factor(member: Member, pivot: Value, pivot_squared: Value, length_squared: Value) -> Value:
-    """What gives a vector unit length, and makes its entry `pivot` real and positive."""
-    if isinstance(pivot, Complex):
-        return conjugate(pivot) * member.rsqrt(length_squared * pivot_squared)
-    factor = member.rsqrt(length_squared)
-    return jnp.where(pivot < 0, -factor, factor)
+    return 2.0 ** (np.finfo(dtype).maxexp // 2 - 5 - longest_side.bit_length())

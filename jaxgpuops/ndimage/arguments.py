@@ -126,7 +126,7 @@ def as_weights(value: Any, rank: int) -> np.ndarray | jax.Array:
 
 def read_weights(value: Any, operands: list[Any]) -> Hashable:
     """For `eager.cached`. Floats that filter floats can be traced, as their values set nothing."""
-    is_copied = type(value) is np.ndarray and value.nbytes <= eager.MOST_BYTES
+    is_copied = type(value) is np.ndarray and value.nbytes <= fingerprint.MOST_BYTES
     is_free = is_copied or (type(value) is ConcreteArray and not value.committed)
     floats = is_free and operands and value.dtype.kind == operands[0].dtype.kind == "f"
     is_traced = floats and not wide.are_narrowed(value.dtype)  # Sums in 64 bits use all theirs.

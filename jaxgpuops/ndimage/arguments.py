@@ -12,6 +12,7 @@ import numpy as np
 from jaxgpuops._core import arguments, eager, wide
 from jaxgpuops._core.choice import Implementation, check_implementation
 from jaxgpuops._core.compat import ConcreteArray
+from jaxgpuops._core.eager import fingerprint
 from pallas_kernels import team
 from pallas_kernels.filtering.problem import Window
 

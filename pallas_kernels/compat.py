@@ -38,7 +38,7 @@ def default_device() -> Any:
 
 
 def tensor_map(context: Any, ref: Any, transform: Any, box: tuple[int, ...], swizzle: int) -> Any:
-    """A pointer to the copy engine's description of `transform.apply(ref)`, made at each launch."""
+    """A pointer to TMA's description of `transform.apply(ref)`, made at each launch."""
     return context._get_tma_desc(ref, (transform,), None, box, swizzle, None)
 
 

@@ -14,7 +14,8 @@ from pallas_kernels.team.device import (
     present_device,
     supported_or_assumed,
 )
-from pallas_kernels.team.hopper.member import HopperMember
+from pallas_kernels.team.hopper.member import HopperMember, source_scratch
+from pallas_kernels.team.hopper.ring import Ring, open_rings, ring_scratch
 from pallas_kernels.team.hopper.tiles import LONGEST_BOX, ROW_BYTES, Matrix, View
 from pallas_kernels.team.indexing import (
     ACCESS_BYTES,
@@ -28,10 +29,17 @@ from pallas_kernels.team.indexing import (
     strides_of,
     unravel,
 )
-from pallas_kernels.team.launch import Target, kernel_settings, launch
+from pallas_kernels.team.launch import Target, launch
 from pallas_kernels.team.member import Buffer, Member
-from pallas_kernels.team.policy import AUTO, WARPGROUP_SIZE, TeamPolicy, resident_teams
+from pallas_kernels.team.policy import (
+    AUTO,
+    WARPGROUP_SIZE,
+    WARPGROUP_WARPS,
+    TeamPolicy,
+    resident_teams,
+)
 from pallas_kernels.team.scratch import Scratch
+from pallas_kernels.team.settings import kernel_settings
 from pallas_kernels.team.values import (
     Complex,
     Value,
@@ -58,6 +66,7 @@ __all__ = [
     "ROW_BYTES",
     "SECTOR_BYTES",
     "WARPGROUP_SIZE",
+    "WARPGROUP_WARPS",
     "WARP_SIZE",
     "Buffer",
     "Complex",
@@ -65,6 +74,7 @@ __all__ = [
     "HopperMember",
     "Matrix",
     "Member",
+    "Ring",
     "Scratch",
     "Target",
     "TeamPolicy",
@@ -86,14 +96,17 @@ __all__ = [
     "launch",
     "multiply_add",
     "named_device",
+    "open_rings",
     "part_type",
     "present_device",
     "real_part",
     "real_product",
     "real_where",
     "resident_teams",
+    "ring_scratch",
     "round_up",
     "select",
+    "source_scratch",
     "strides_of",
     "sum_type",
     "supported_or_assumed",

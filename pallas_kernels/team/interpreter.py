@@ -1,15 +1,13 @@
 """Runs a body on any backend, under Pallas's interpreter, and is strict about it.
 
-Teams run in turn, and a team's threads in lockstep: a scalar is an array with one element for each
-thread, and a vector has one more axis in front. Outputs, and each team's scratch, start as poison
-(NaN for floats). An access that is out of bounds or misaligned is a fault, which poisons every
-output. Lockstep hides a missing barrier; only the GPU's race checker finds those.
+Teams run in turn, and a team's threads in lockstep. Outputs, and each team's scratch, start as
+poison (NaN for floats). An access that is out of bounds or misaligned is a fault, which poisons
+every output. Lockstep hides a missing barrier; only the GPU's race checker finds those.
 """
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,12 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 
-from pallas_kernels.team import arithmetic
-from pallas_kernels.team.device import WARP_SIZE
-from pallas_kernels.team.member import Buffer, Member, Offsets, State
+from pallas_kernels.team.lockstep import LockstepMember, integers
+from pallas_kernels.team.member import Buffer, Offsets, State
 from pallas_kernels.team.policy import TeamPolicy, allocations, lane_count, rank_type
 from pallas_kernels.team.values import Complex, Value, is_complex, select
 
@@ -37,21 +32,10 @@ def _poison(size: int, dtype: Any) -> jax.Array:
     return jnp.full(size, np.nan if jnp.issubdtype(dtype, np.inexact) else 85, dtype)
 
 
-# Pallas lets a kernel capture no array, so a table of integers is a primitive's parameter.
-_table = Primitive("table")
-_table.def_abstract_eval(lambda numbers: jax.core.ShapedArray((len(numbers),), np.int64))
-mlir.register_lowering(_table, lambda _, numbers: [mlir.ir_constant(np.array(numbers, np.int64))])
-
-
-def _integers(numbers: Iterable[int]) -> jax.Array:
-    return _table.bind(numbers=tuple(map(int, numbers)))
-
-
 @dataclasses.dataclass(kw_only=True)
-class InterpretedMember(Member):
+class InterpretedMember(LockstepMember):
     fault: Any  # A ref to the first bad access: its number among `accesses`, and its index.
     accesses: list[tuple[str, int]]  # The name and size of the buffer in each that was traced.
-    active: Value = True  # Off in threads that a branch or a loop has left behind.
 
     def _faulted(self) -> jax.Array:
         return self.fault[...][1] != _NO_FAULT
@@ -62,7 +46,7 @@ class InterpretedMember(Member):
         """Each element's place in the ref, or one past its end for none. Records faults."""
         index = jnp.broadcast_to(index, (self.lanes,)).astype(np.int64)
         if isinstance(offsets, Sequence):
-            offsets = _integers(offsets)[:, None]
+            offsets = integers(offsets)[:, None]
         if offsets is not None:
             index = index + offsets
         live = jnp.logical_and(self.active, True if mask is None else mask)
@@ -111,27 +95,8 @@ class InterpretedMember(Member):
         places = buffer.ref[...].at[index]
         buffer.ref[...] = places.set(value, mode="drop", wrap_negative_indices=False)
 
-    def confine(self, buffer: Buffer, index: Value, mask: Value) -> Value:
-        return mask
-
-    def start_copy(
-        self,
-        source: tuple[Buffer, Value, Offsets],
-        target: tuple[Buffer, Value, Offsets],
-        mask: Value,
-        present: Value,
-    ) -> None:
-        value = self.load(source[0], source[1], mask & present, offsets=source[2])
-        self.store(target[0], target[1], value, mask, offsets=target[2])
-
-    def finish_copies(self) -> None:
-        """Copies finish as they start."""
-
     def barrier(self) -> None:
         """Threads in lockstep are always together."""
-
-    def warp_barrier(self, lanes: int = WARP_SIZE) -> None:
-        """And so are a warp's."""
 
     def release_scratch(self) -> None:
         for buffer in self.allocated.values():
@@ -139,70 +104,6 @@ class InterpretedMember(Member):
 
     def team_any(self, flag: Value) -> Value:
         return self._in_every_thread(jnp.any(flag))
-
-    def shuffle(self, x: Value, source: Value, lanes: int = WARP_SIZE) -> Value:
-        places = self._in_every_thread(x).at[..., (self.lane & -lanes) | (source & (lanes - 1))]
-        return places.get(mode="clip", wrap_negative_indices=False)
-
-    def shuffle_xor(self, x: Value, distance: int, lanes: int = WARP_SIZE) -> Value:
-        return self.shuffle(x, self.lane ^ distance, lanes)
-
-    def compute(self, function: str, dtype: np.dtype, *operands: Value) -> Value:
-        return arithmetic.interpret(function, dtype, *jnp.broadcast_arrays(*operands))
-
-    def schedule_fence(self, value: Value) -> None:
-        """There is no schedule."""
-
-    def _in_every_thread(self, value: Value) -> Value:
-        return jax.tree.map(lambda x: jnp.broadcast_to(x, (*jnp.shape(x)[:-1], self.lanes)), value)
-
-    def stack(self, scalars: Sequence[Value]) -> Value:
-        return jax.tree.map(lambda *part: jnp.stack(part), *self._in_every_thread(list(scalars)))
-
-    def unstack(self, vector: Value) -> list[Value]:
-        if isinstance(vector, Complex):
-            return list(map(Complex, self.unstack(vector.real), self.unstack(vector.imag)))
-        return list(vector)
-
-    def slice(self, vector: Value, start: int, size: int) -> Value:
-        return jax.tree.map(lambda part: lax.slice_in_dim(part, start, start + size), vector)
-
-    def take(self, vector: Value, places: Sequence[int]) -> Value:
-        return jax.tree.map(
-            lambda part: part.at[_integers(places)].get(
-                mode="promise_in_bounds", wrap_negative_indices=False
-            ),
-            vector,
-        )
-
-    def concatenate(self, first: Value, second: Value) -> Value:
-        return jax.tree.map(lambda a, b: jnp.concatenate([a, b]), first, second)
-
-    def constants(self, numbers: Sequence[int], dtype: np.dtype) -> Value:
-        return self._in_every_thread(_integers(numbers).astype(dtype)[:, None])
-
-    def _add_real_products(self, sums: Value, a: Value, b: Value, terms: np.ndarray) -> Value:
-        products = self.take(a, terms[:, 1].tolist()) * self.take(b, terms[:, 2].tolist())
-        places = sums.at[_integers(terms[:, 0])]
-        return places.add(products, mode="promise_in_bounds", wrap_negative_indices=False)
-
-    def rsqrt(self, x: Value) -> Value:
-        return lax.rsqrt(x)
-
-    def reciprocal(self, x: Value) -> Value:
-        return 1 / x
-
-    def opaque(self, count: int) -> Value:
-        return jnp.int32(count)
-
-    @contextlib.contextmanager
-    def _only_where(self, condition: Value) -> Iterator[None]:
-        outer = self.active
-        self.active = outer & condition
-        try:
-            yield
-        finally:
-            self.active = outer
 
     def while_loop(
         self, condition: Callable[[State], Value], body: Callable[[State], State], state: State

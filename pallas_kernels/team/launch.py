@@ -1,9 +1,8 @@
 """Starts a kernel, on the GPU or in the interpreter."""
 
-import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
@@ -11,7 +10,7 @@ import jax
 
 from pallas_kernels.team import interpreter, mosaic
 from pallas_kernels.team.device import Device
-from pallas_kernels.team.hopper import member as hopper
+from pallas_kernels.team.hopper import mosaic as hopper_mosaic
 from pallas_kernels.team.policy import TeamPolicy
 
 _NONE: Mapping[str, Any] = MappingProxyType({})
@@ -28,23 +27,11 @@ class Target:
 
     @property
     def has_tensor_cores(self) -> bool:
-        """Hopper's, whose instructions no other GPU has, and which the interpreter lacks too."""
+        """Whether a plan may use Hopper's, whose instructions no other GPU has.
+
+        An interpreted plan may not, because Hopper's interpreter can't run under `jit`.
+        """
         return self.device.capability == (9, 0) and not (self.interpret or self.portable)
-
-
-@contextlib.contextmanager
-def kernel_settings(x64: bool = True) -> Iterator[None]:
-    """JAX's settings while a kernel is traced and lowered, whatever the caller's are.
-
-    64-bit types are on so that indices can pass 2^31.
-    """
-    with (
-        jax.enable_x64(x64),
-        jax.numpy_dtype_promotion("standard"),
-        jax.numpy_rank_promotion("allow"),
-        jax.disable_jit(False),
-    ):
-        yield
 
 
 def launch(
@@ -62,12 +49,19 @@ def launch(
     """Calls body(member, **buffers) in every thread. Trace and lower it under `kernel_settings`.
 
     Returns the `updated` arrays, which change in place where XLA can spare the original, and then
-    the `outputs`. No array may be empty. With `tensor_cores`, which the target must have, the
-    member is a `HopperMember`. With `raise_on_fault`, the interpreter names a bad access.
+    the `outputs`. No array may be empty. With `raise_on_fault`, the interpreter names a bad access.
+
+    With `tensor_cores`, the member is a `HopperMember`. The target must then have them, or else
+    interpret, which takes concrete arrays.
     """
     policy = policy.resolved(target.device)
-    run: Callable[..., list[jax.Array]] = hopper.run if tensor_cores else mosaic.run
-    if target.interpret:
+    run: Callable[..., list[jax.Array]] = hopper_mosaic.run if tensor_cores else mosaic.run
+    if target.interpret and tensor_cores:
+        # No user's call comes here, so none pays for the import.
+        from pallas_kernels.team.hopper import interpreter as hopper_interpreter
+
+        run = hopper_interpreter.run
+    elif target.interpret:
         raises = target.calls_back and (raise_on_fault or interpreter.raise_on_fault)
         run = functools.partial(interpreter.run, raises=raises)
     results = run(

@@ -13,6 +13,7 @@ from pallas_kernels.team.indexing import round_up
 from pallas_kernels.team.scratch import Allocation, Scratch, as_count
 
 WARPGROUP_SIZE = 128  # Mosaic launches whole warpgroups.
+WARPGROUP_WARPS = WARPGROUP_SIZE // WARP_SIZE
 USUAL_LANES = 256  # Enough warps to wait on memory together, and several teams to an SM.
 WORKSPACE_BYTES = 2**31  # All the level-1 scratch of a launch, unless its policy counts the teams.
 MOST_TEAMS = 2**62  # A league rank is an int64, with room for a step past the last one.

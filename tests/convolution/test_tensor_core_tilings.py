@@ -1,13 +1,10 @@
-"""The tensor-core kernels under random tilings, on a model of Hopper and on the GPU."""
+"""The tensor-core kernels under random tilings, in Hopper's interpreter and on the GPU."""
 
 import jax
 import numpy as np
 import pytest
 
 from pallas_kernels import team
-from pallas_kernels.convolution.tensor_core import weight_gradient
-from pallas_kernels.team.hopper import ring
-from tests.support import hopper_model
 from tests.support.dense_cases import (
     ROLES,
     as_function,
@@ -20,50 +17,47 @@ from tests.support.dense_cases import (
 from tests.support.helpers import assert_same, launches
 
 
-@pytest.fixture
-def model(monkeypatch):
-    monkeypatch.setattr(team, "launch", hopper_model.launch)
-    monkeypatch.setattr(weight_gradient, "add_up", lambda x, e, _: x.sum(0).astype(e.result_type))
+def interpreted(case, chosen):
+    f, operands = as_function(case, chosen, interpret=True)
+    with team.kernel_settings():
+        return np.asarray(f(*operands))
 
 
-def on_the_gpu(f, operands):
+def on_the_gpu(case, chosen):
+    f, operands = as_function(case, chosen)
     with team.kernel_settings():
         lowered = jax.jit(f).lower(*operands)
         assert launches(lowered)[0]
         return np.asarray(lowered.compile()(*operands))
 
 
-@pytest.fixture(params=["model", pytest.param("gpu", marks=[pytest.mark.gpu, on_hopper])])
+@pytest.fixture(params=[interpreted, pytest.param(on_the_gpu, marks=[pytest.mark.gpu, on_hopper])])
 def compute(request):
     """Runs a pass by this plan, or else by the best for a few SMs."""
-    if request.param == "model":
-        request.getfixturevalue("model")
 
     def run(case, chosen=None):
-        f, operands = as_function(case, chosen or random_plan(np.random.default_rng(0), case, 1))
-        return on_the_gpu(f, operands) if request.param == "gpu" else np.asarray(f(*operands))
+        return request.param(case, chosen or random_plan(np.random.default_rng(0), case, 1))
 
     return run
 
 
-def check_on_the_model(seed, role):
+def check_interpreted(seed, role):
     rng = np.random.default_rng([seed, ROLES.index(role)])
     case, expected = random_pass(rng, role)
-    f, operands = as_function(case, random_plan(rng, case, 20))
-    assert_same(f(*operands), expected)
+    assert_same(interpreted(case, random_plan(rng, case, 20)), expected)
 
 
 @pytest.mark.parametrize("role", ROLES)
 @pytest.mark.parametrize("seed", range(20))
-def test_on_the_model(seed, role, model):
-    check_on_the_model(seed, role)
+def test_interpreted(seed, role):
+    check_interpreted(seed, role)
 
 
-def test_the_model_notices_a_shifted_operand(model, monkeypatch):
-    read = ring.Ring.read
-    monkeypatch.setattr(ring.Ring, "read", lambda *args: read(*args) + team.ROW_BYTES)
+def test_the_interpreter_notices_a_shifted_operand(monkeypatch):
+    read = team.Ring.read
+    monkeypatch.setattr(team.Ring, "read", lambda *args: read(*args) + team.ROW_BYTES)
     with pytest.raises(AssertionError):
-        check_on_the_model(0, "y")
+        check_interpreted(0, "y")
 
 
 @on_hopper
@@ -74,8 +68,7 @@ def test_the_model_notices_a_shifted_operand(model, monkeypatch):
 def test_on_the_gpu(seed, role):
     rng = np.random.default_rng([seed, ROLES.index(role)])
     case, expected = random_pass(rng, role)
-    f, operands = as_function(case, random_plan(rng, case, 300))
-    assert_same(on_the_gpu(f, operands), expected)
+    assert_same(on_the_gpu(case, random_plan(rng, case, 300)), expected)
 
 
 LAYERS = {
@@ -125,14 +118,14 @@ def test_tf32_rounds_ties_to_even_and_overflows_as_cudnn_does(compute):
     assert_same(compute(case)[0, :, 0], np.float32(rounded))
 
 
-def test_the_model_notices_a_stage_freed_with_no_fence(model, monkeypatch):
+def test_the_interpreter_notices_a_stage_freed_with_no_fence(monkeypatch):
     layer = square(16, 9, 32, 16, 3)
     case, _ = exact_pass("w", layer, *positive_factors("w", layer))
-    f, operands = as_function(case, random_plan(np.random.default_rng(0), case, 1))
-    f(*operands)
-    monkeypatch.setattr(hopper_model.Warp, "publish_shared", lambda _: None)
+    chosen = random_plan(np.random.default_rng(0), case, 1)
+    interpreted(case, chosen)
+    monkeypatch.setattr(team.Ring, "fence_loads", lambda _: None)
     with pytest.raises(AssertionError, match="no fence"):
-        f(*operands)
+        interpreted(case, chosen)
 
 
 @pytest.mark.parametrize("seed", range(200, 216))

@@ -10,10 +10,10 @@ from jax import lax
 
 from jaxgpuops._core.choice import Setting
 from jaxgpuops.convolution import reference
+from pallas_kernels.team.hopper.model_memory import cut_to_tf32
 from tests.support.conv_checks import all_passes, expected_passes, operands_of
 from tests.support.dense_cases import exact_pass, on_hopper, square
 from tests.support.helpers import run
-from tests.support.hopper_model import cut_to_tf32
 
 LOW_NAN = 0x7F800001  # Cut to TF32, it is an infinity.
 LAYERS = {

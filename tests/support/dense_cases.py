@@ -119,13 +119,13 @@ def random_plan(rng, case, choices):
     return plan.Plan(tilings[rng.integers(len(tilings))])
 
 
-def as_function(case, chosen):
+def as_function(case, chosen, interpret=False):
     """A function that runs this plan, and its operands."""
     known = {name: array for name, array in case.arrays.items() if name != case.role}
 
     def f(first, second, bias=None):
         arrays = {**case.arrays, **dict(zip(known, (first, second), strict=True))}
         traced = dataclasses.replace(case, arrays=arrays, bias=bias)
-        return traced.run(chosen, team.Target(chosen.tiling.device))
+        return traced.run(chosen, team.Target(chosen.tiling.device, interpret))
 
     return f, [*known.values(), *([] if case.bias is None else [case.bias])]

@@ -18,8 +18,15 @@ import numpy as np
 from pallas_kernels import team
 from pallas_kernels.convolution.tensor_core.problem import SUM_ROWS, SUM_TYPE, WARP_ROWS
 from pallas_kernels.convolution.tensor_core.tiling import ForwardTiling, consecutive_runs
-from pallas_kernels.team import ROW_BYTES, Buffer, HopperMember, Matrix, Value
-from pallas_kernels.team.hopper.ring import WARPS, Ring, open_rings
+from pallas_kernels.team import (
+    ROW_BYTES,
+    WARPGROUP_WARPS,
+    Buffer,
+    HopperMember,
+    Matrix,
+    Ring,
+    Value,
+)
 
 GROUP_BYTES = SUM_ROWS * ROW_BYTES  # One warpgroup's weights at a tap.
 ZERO = np.int32(0)  # Gives a loop's state its type.
@@ -164,7 +171,7 @@ class _Team:
     ) -> None:
         """`corner` ends with the first channel. float32 takes two rounds, of two warps each."""
         tiling, member = self.tiling, self.member
-        warpgroup, warp = team.divide(warp, WARPS)
+        warpgroup, warp = team.divide(warp, WARPGROUP_WARPS)
         rows = member.address("results") + warpgroup * (tiling.columns * ROW_BYTES)
         width = ROW_BYTES // result.dtype.itemsize
         views = tiling.schedule.result_views((*tiling.line, width))
@@ -186,10 +193,10 @@ class _Team:
             )
             member.publish_shared()
             member.meet(1 + warpgroup, 1)
-            member.loop(warp, math.prod(lines), WARPS, store_line, None)
+            member.loop(warp, math.prod(lines), WARPGROUP_WARPS, store_line, None)
 
     def compute(self, warp: Value, result: Buffer, bias: Buffer | None) -> None:
-        tiling, warpgroup = self.tiling, team.divide(warp, WARPS)[0]
+        tiling, warpgroup = self.tiling, team.divide(warp, WARPGROUP_WARPS)[0]
 
         def compute_tile(corner: list[Value], channel: Value, phase: Value, turns: Any) -> Any:
             if tiling.shares_data:
@@ -224,10 +231,10 @@ def convolve(
         bias: Buffer | None = None,
     ) -> None:
         names = "data_ring", "weights_ring"
-        data_ring, weights_ring = open_rings(member, tiling.policy, tiling.warpgroups, *names)
-        weights_ring = dataclasses.replace(weights_ring, resident=tiling.keeps_weights)
-        this = _Team(tiling, member, data_ring, weights_ring)
-        warp, loader = member.warp_rank(), tiling.warpgroups * WARPS
+        resident = ["weights_ring"] if tiling.keeps_weights else []
+        rings = team.open_rings(member, tiling.warpgroups, *names, resident=resident)
+        this = _Team(tiling, member, *rings)
+        warp, loader = member.warp_rank(), tiling.warpgroups * WARPGROUP_WARPS
         member.when(warp == loader, lambda _: this.load_data(data), None)
         member.when(warp == loader + 1, lambda _: this.load_weights(weights), None)
         member.when(warp < loader, lambda _: this.compute(warp, result, bias), None)

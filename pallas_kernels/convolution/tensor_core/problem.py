@@ -4,7 +4,7 @@
     weights: (outputs, *taps, inputs)
     result: (batch, *positions, outputs)
 
-The copy engine needs every pixel to start on 16 bytes, so other channel counts are padded. With
+TMA needs every pixel to start on 16 bytes, so other channel counts are padded. With
 few inputs, as in an image model's first layer, most of each row of shared memory would be empty.
 Such a layer is *folded*: the pixels under the last axis's taps lie side by side, so they are read
 as the channels of one wide pixel, which overlaps its neighbours.
@@ -23,7 +23,7 @@ from pallas_kernels.convolution.problem import Axis
 
 Shape = tuple[int, ...]
 
-ALIGNMENT = 16  # In bytes, of all that the copy engine addresses.
+ALIGNMENT = 16  # In bytes, of all that TMA addresses.
 SUM_ROWS = 64  # The output channels of one warpgroup's sums.
 WARP_ROWS = 16
 WIDEST_SUMS = 256

@@ -17,7 +17,6 @@ from pallas_kernels.convolution.tensor_core.problem import SUM_ROWS, SUM_TYPE, P
 from pallas_kernels.convolution.tensor_core.schedule import Schedule
 from pallas_kernels.epilogue import Epilogue
 from pallas_kernels.team import KIB, ROW_BYTES
-from pallas_kernels.team.hopper.member import source_scratch
 
 RUN = 8  # The tensor cores take rows in runs of this many.
 MOST_STAGES = 8
@@ -27,10 +26,6 @@ LONGEST_TF32_SUM = 10_240
 
 def consecutive_runs(rows: int) -> tuple[int, ...]:
     return tuple(range(0, rows * ROW_BYTES, RUN * ROW_BYTES))
-
-
-def _bytes(*shape: int) -> team.Scratch:
-    return team.Scratch(shape, np.int8)
 
 
 def _stage_bytes(rows: int) -> int:
@@ -85,7 +80,7 @@ class Tiling:
         self, teams: int, warpgroups: int, scratch: dict[str, team.Scratch], **view_counts: int
     ) -> team.TeamPolicy:
         """With one more warpgroup, which loads the data and these other sources."""
-        maps = source_scratch(
+        maps = team.source_scratch(
             self.problem.dtype, data=len(self.schedule.data_phases), **view_counts
         )
         threads = (warpgroups + 1) * team.WARPGROUP_SIZE
@@ -153,7 +148,7 @@ class ForwardTiling(Tiling):
     def scratch(self) -> dict[str, team.Scratch]:
         """Each spare stage goes to the ring that looks fewer taps ahead."""
         data_bytes = _stage_bytes(math.prod(self.box) + RUN - 1)  # The last run may overhang.
-        results = _bytes(self.warpgroups, self.columns * ROW_BYTES)
+        results = team.Scratch((self.warpgroups, self.columns * ROW_BYTES), np.int8)
         free = self.device.max_shared_bytes - math.prod(results.shape) - KIB
         taps_for_each_load = len(self.schedule.taps) / len(self.schedule.loads)
         data, weights = 2, self.steps if self.keeps_weights else 2
@@ -168,12 +163,8 @@ class ForwardTiling(Tiling):
                 weights += 1
             else:
                 break
-        return {
-            "data_ring": _bytes(data, data_bytes),
-            "weights_ring": _bytes(weights, self.weight_bytes),
-            "results": results,
-            "barriers": _bytes(KIB),
-        }
+        rings = {"data_ring": (data, data_bytes), "weights_ring": (weights, self.weight_bytes)}
+        return team.ring_scratch(rings, results=results)
 
     @functools.cached_property
     def policy(self) -> team.TeamPolicy:
@@ -301,6 +292,6 @@ class GradientTiling(Tiling):
         return self._policy(
             len(self.jobs.all) * self.channel_tiles * self.splits,
             self.warpgroups,
-            {"ring": _bytes(stages, stage), "barriers": _bytes(KIB)},
+            team.ring_scratch({"ring": (stages, stage)}),
             cotangent=2 ** sum(map(bool, self.overlaps)),
         )

@@ -14,8 +14,15 @@ from pallas_kernels import team
 from pallas_kernels.convolution.tensor_core.problem import SUM_ROWS, SUM_TYPE, WARP_ROWS
 from pallas_kernels.convolution.tensor_core.tiling import GradientTiling, consecutive_runs
 from pallas_kernels.partial_sums import add_up
-from pallas_kernels.team import ROW_BYTES, Buffer, HopperMember, Matrix, Value
-from pallas_kernels.team.hopper.ring import WARPS, Ring, open_rings
+from pallas_kernels.team import (
+    ROW_BYTES,
+    WARPGROUP_WARPS,
+    Buffer,
+    HopperMember,
+    Matrix,
+    Ring,
+    Value,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,9 +84,8 @@ class _Team:
             data = Matrix(stage + own_data, tiling.data_runs, block_distance=tiling.block_distance)
             sums = member.start_product(sums, cotangent, data, tiling.problem.dtype)
             member.finish_earlier_products()
-            if tiling.problem.dtype == SUM_TYPE:  # Its loads must be ordered before the next copy.
-                member.publish_shared()
-                member.warp_barrier()
+            if tiling.problem.dtype == SUM_TYPE:  # This product reads with ordinary loads.
+                self.ring.fence_loads()
             self.ring.release(turn - 1, turn > 0)
             return sums
 
@@ -88,7 +94,7 @@ class _Team:
 
     def compute(self, warp: Value, parts: Buffer) -> None:
         tiling, member, problem = self.tiling, self.member, self.tiling.problem
-        warps = tiling.jobs.strips, tiling.channel_groups, WARPS
+        warps = tiling.jobs.strips, tiling.channel_groups, WARPGROUP_WARPS
         strip, group, warp_of_group = team.unravel(warp, warps)
         strip += self.job * tiling.jobs.strips
         sums = tiling.epilogue.finish_unless_split(member, self._sum(strip, group))
@@ -119,13 +125,13 @@ def weight_gradient(
     problem = tiling.problem
 
     def body(member: HopperMember, data: Buffer, cotangent: Buffer, parts: Buffer) -> None:
-        (ring,) = open_rings(member, tiling.policy, tiling.warpgroups, "ring")
+        (ring,) = team.open_rings(member, tiling.warpgroups, "ring")
         league = tiling.splits, len(tiling.jobs.all), tiling.channel_tiles
         split, job, channels = team.unravel(member.league_rank, league)
         this = _Team(
             tiling, member, ring, split, job, channels * (SUM_ROWS * tiling.channel_groups)
         )
-        warp, loader = member.warp_rank(), tiling.warpgroups * WARPS
+        warp, loader = member.warp_rank(), tiling.warpgroups * WARPGROUP_WARPS
         member.when(warp == loader, lambda _: this.load(data, cotangent), None)
         member.when(warp < loader, lambda _: this.compute(warp, parts), None)
 

@@ -1,4 +1,4 @@
-"""Hopper's instructions for copies, barriers and tensor cores. Addresses are in shared memory."""
+"""Hopper's instructions for TMA, barriers and tensor cores. Addresses are in shared memory."""
 
 import functools
 from collections.abc import Sequence
@@ -10,12 +10,11 @@ from jaxlib.mlir.dialects import arith
 
 from pallas_kernels.team import ptx
 from pallas_kernels.team.device import WARP_SIZE
-from pallas_kernels.team.hopper.tiles import ROW_BYTES, Matrix
+from pallas_kernels.team.hopper.tiles import MAP_BYTES, ROW_BYTES, Matrix
 from pallas_kernels.team.ptx import inline, register_list
 
-RUN_BYTES = 8 * ROW_BYTES  # The shuffle of a row's pieces repeats after eight rows.
+RUN_BYTES = 8 * ROW_BYTES  # The swizzle repeats after eight rows.
 STEP_BYTES = 32  # Of each row, summed by one instruction.
-MAP_BYTES = 128  # Of a tensor map, the copy engine's description of a view.
 TF32_ELEMENTS = 11  # Among a tensor map's element types.
 
 
@@ -39,7 +38,7 @@ def look_up(numbers: Sequence[int], index: ir.Value) -> ir.Value:
         table = f".global .s32 table[] = {{{', '.join(map(str, numbers))}}};"
         place = ".reg .u64 at; mov.u64 at, table; mad.wide.u32 at, $1, 4, at;"
         return inline(f"{{{table} {place} ld.global.nc.s32 $0, [at];}}", [index], [index.type])[0]
-    # A short table has an entry in each lane, since its first load would miss the cache.
+    # A short table has an entry in each lane, since its first load would miss L1.
     lane = _word("mov.u32 $0, %laneid;")
     entry = choose([utils.c(number, index.type) for number in numbers], lane)
     return inline("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", [entry, index], [index.type])[0]
@@ -80,7 +79,7 @@ def choose(values: Sequence[ir.Value], which: ir.Value) -> ir.Value:
 
 
 def copy_maps_as_tf32(tensor_maps: Sequence[ir.Value], target: ir.Value) -> None:
-    """Writes these to global memory, with the type that makes the copy engine round float32."""
+    """Writes these to global memory, with the type that makes TMA round float32."""
     assert len(tensor_maps) <= WARP_SIZE
     lane, starts = _word("mov.u32 $0, %laneid;"), range(0, len(tensor_maps) * MAP_BYTES, MAP_BYTES)
     for tensor_map, start in zip(tensor_maps, starts, strict=True):
@@ -98,7 +97,7 @@ def copy_maps_as_tf32(tensor_maps: Sequence[ir.Value], target: ir.Value) -> None
 
 
 def _box(first: int, rank: int) -> str:
-    """The tensor map is operand 0. The copy engine takes the innermost coordinate first."""
+    """The tensor map is operand 0. TMA takes the innermost coordinate first."""
     return f"[$0, {{{', '.join(f'${first + i}' for i in reversed(range(rank)))}}}]"
 
 
@@ -125,10 +124,10 @@ def _descriptors(name: str, operand: str, matrix: Matrix) -> list[str]:
         steps = [(first, second - first) for first, second in pairs]
     else:
         steps = [(start, RUN_BYTES) for start in range(0, matrix.depth, STEP_BYTES)]
-    shuffled_rows = 1 << 30
+    swizzled_rows = 1 << 30
     return [
         f"add.u32 low, {operand}, {(start >> 4) + (matrix.block_distance >> 4 << 16)}; "
-        f"mov.b64 {name}, {{low, {shuffled_rows + (distance >> 4)}}};"
+        f"mov.b64 {name}, {{low, {swizzled_rows + (distance >> 4)}}};"
         for start, distance in steps
     ]
 
@@ -162,7 +161,7 @@ def _field(thread: ir.Value, first: int, bits: int, scale: int) -> ir.Value:
     return _word(f"bfe.u32 $0, $1, {first}, {bits}; mul.lo.u32 $0, $0, {scale};", thread)
 
 
-def _shuffled(*terms: ir.Value | int) -> ir.Value:
+def _swizzled(*terms: ir.Value | int) -> ir.Value:
     """Where the byte at the sum of `terms` really lies."""
     words = (utils.c(t, ptx.integer(32)) if isinstance(t, int) else t for t in terms)
     text = "{.reg .b32 row; shr.u32 row, $1, 3; and.b32 row, row, 0x70; xor.b32 $0, $1, row;}"
@@ -180,7 +179,7 @@ def add_tf32_product(
     def load(start: int, column: int, *terms: ir.Value) -> list[ir.Value]:
         words = []
         for row in start, start + ROW_BYTES:
-            first = _shuffled(*terms, *lane, row % RUN_BYTES)
+            first = _swizzled(*terms, *lane, row % RUN_BYTES)
             address = arith.xori(first, utils.c(4 * column, first.type))
             text = f"ld.shared.b32 $0, [$1 + {row - row % RUN_BYTES}];"
             words += inline(text, [address], [first.type])
@@ -190,7 +189,7 @@ def add_tf32_product(
         "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
         "{$0, $1, $2, $3}, {$4, $6, $5, $7}, {$8, $9}, {$0, $1, $2, $3};"
     )
-    # Runs that are shuffled alike share their addresses' registers.
+    # Runs that are swizzled alike share their addresses' registers.
     for a_run, b_run in sorted(zip(a.runs, b.runs, strict=True), key=lambda r: r[1] % RUN_BYTES):
         left = [word for column in (0, 8) for word in load(a_run, column, a.address, *warp)]
         for i in range(0, len(sums), 4):
@@ -209,13 +208,13 @@ def store_transposed(
             _field(thread, 2, 3, 4),
             _field(thread, 5, 1, 64),
         )
-        places = [_shuffled(address, *lane, i % 2 * ROW_BYTES + i // 2 * 32) for i in range(4)]
+        places = [_swizzled(address, *lane, i % 2 * ROW_BYTES + i // 2 * 32) for i in range(4)]
         for i, value in enumerate(sums):
             inline(f"st.shared.f32 [$0 + {i // 4 * RUN_BYTES}], $1;", [places[i % 4], value])
         return
     # Each lane names one row of an 8 x 8 block.
     rows = _field(thread, 0, 3, ROW_BYTES), _field(thread, 4, 1, RUN_BYTES)
-    place = _shuffled(address, *rows, _field(thread, 3, 1, 16), _field(thread, 5, 2, 32))
+    place = _swizzled(address, *rows, _field(thread, 3, 1, 16), _field(thread, 5, 2, 32))
     for i in range(0, len(sums), 8):
         words = ptx.round_pairs(sums[i : i + 8], dtype)
         store = f"stmatrix.sync.aligned.m8n8.x{len(words)}.trans.shared.b16"
@@ -229,10 +228,10 @@ def store_rows(
     if dtype == np.float32:
         lane = _field(thread, 2, 3, ROW_BYTES), _field(thread, 0, 2, 8)
         for i in range(0, len(sums), 2):
-            place = _shuffled(address, *lane, i // 2 % 2 * RUN_BYTES + i // 4 * 32)
+            place = _swizzled(address, *lane, i // 2 % 2 * RUN_BYTES + i // 4 * 32)
             ptx.store(place, sums[i : i + 2], dtype, None)
         return
     lane = _field(thread, 0, 4, ROW_BYTES), _field(thread, 4, 1, 16)
     for i in range(0, len(sums), 8):
         text = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {register_list(1, 4)};"
-        inline(text, [_shuffled(address, *lane, 4 * i), *ptx.round_pairs(sums[i : i + 8], dtype)])
+        inline(text, [_swizzled(address, *lane, 4 * i), *ptx.round_pairs(sums[i : i + 8], dtype)])

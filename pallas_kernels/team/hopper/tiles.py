@@ -1,7 +1,7 @@
-"""How Hopper's copy engine (TMA) and tensor cores (wgmma) see memory.
+"""How Hopper's TMA and tensor cores (wgmma) see memory.
 
-In shared memory both work on rows of 128 bytes. A row's 16-byte pieces are shuffled (swizzled) by
-its address alone, so a matrix may start at any row of a box that was copied there.
+In shared memory both work on rows of 128 bytes. A row's 16-byte pieces are swizzled by its address
+alone, so a matrix may start at any row of a box that was copied there.
 """
 
 import dataclasses
@@ -11,6 +11,7 @@ from pallas_kernels.team.values import Value
 
 ROW_BYTES = 128
 LONGEST_BOX = 256  # Along one axis.
+MAP_BYTES = 128  # Of a tensor map, which describes a view to TMA.
 
 
 @dataclasses.dataclass(frozen=True)

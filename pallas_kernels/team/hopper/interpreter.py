@@ -1,0 +1,308 @@
+"""Runs a Hopper kernel's own body on NumPy arrays, with a Python thread for each warp.
+
+It checks all that a body decides: its views, addresses, tables and barriers. It knows nothing of
+the instructions' encodings, which only a GPU can check. Shared memory and outputs start as NaN.
+A product reads its operands as late as the hardware may, and so does a store, so a stage that is
+released too soon gives a wrong answer. As on the GPU, TMA rounds float32 to TF32, and a product
+ignores any bits past those.
+"""
+
+import concurrent.futures
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.team.device import WARP_SIZE
+from pallas_kernels.team.hopper import model_memory as memory
+from pallas_kernels.team.hopper.member import HopperMember, Source
+from pallas_kernels.team.hopper.model_barriers import Barriers, Deadlock
+from pallas_kernels.team.hopper.tiles import MAP_BYTES, ROW_BYTES, Matrix, View
+from pallas_kernels.team.lockstep import LockstepMember
+from pallas_kernels.team.member import Buffer, Offsets, State
+from pallas_kernels.team.policy import WARPGROUP_WARPS, TeamPolicy, allocations, lane_count
+from pallas_kernels.team.settings import kernel_settings
+from pallas_kernels.team.values import Value, select
+
+
+@dataclasses.dataclass(kw_only=True)
+class InterpretedWarp(HopperMember, LockstepMember):
+    """Its lanes run in lockstep. Its numbers are real."""
+
+    warp: int
+    shared: memory.SharedMemory
+    barriers: Barriers
+    votes: list[bool]  # The team's, one for each warp.
+    stored: Mapping[str, np.ndarray]  # For each result, the elements that TMA has written.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.pending_stores: list[tuple[Buffer, np.ndarray, np.ndarray, int]] = []
+        self._pending_products: list[tuple[Matrix, Matrix, int, np.dtype]] = []
+        self._added: Value = 0  # By the products since the last `finish_products`.
+        self._has_unfenced_loads = False
+
+    def _locate(
+        self, buffer: Buffer, index: Value, mask: Value, offsets: Offsets, width: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The places in the ref that are accessed, and which elements those are."""
+        index = np.broadcast_to(index, WARP_SIZE)
+        if offsets is not None:
+            index = index + np.reshape(offsets, (len(offsets), -1))
+        live = np.broadcast_to(np.logical_and(self.active, mask is None or mask), index.shape)
+        places = index[live]
+        assert ((places >= 0) & (places < buffer.size)).all(), f"{buffer.name}: out of bounds"
+        if width > 1:
+            assert not (index % width)[::width][live[::width]].any(), f"{buffer.name}: misaligned"
+        if buffer.start is not None:
+            places = np.asarray(buffer.start + index * buffer.stride)[live]
+        if buffer.name in self.shared.buffers:
+            places = memory.swizzled(places * buffer.dtype.itemsize) // buffer.dtype.itemsize
+        return places, live
+
+    def load(
+        self,
+        buffer: Buffer,
+        index: Value,
+        mask: Value = None,
+        *,
+        offsets: Offsets = None,
+        width: int = 1,
+    ) -> Value:
+        places, live = self._locate(buffer, index, mask, offsets, width)
+        self._has_unfenced_loads |= buffer.name in self.shared.buffers
+        values = np.zeros(live.shape, buffer.dtype)
+        values[live] = buffer.ref[places]
+        return values
+
+    def store(
+        self,
+        buffer: Buffer,
+        index: Value,
+        value: Value,
+        mask: Value = None,
+        *,
+        offsets: Offsets = None,
+        width: int = 1,
+    ) -> None:
+        assert value.dtype == buffer.dtype, f"{buffer.name} holds {buffer.dtype}"
+        places, live = self._locate(buffer, index, mask, offsets, width)
+        buffer.ref[places] = np.broadcast_to(value, live.shape)[live]
+
+    def constants(self, numbers: Sequence[int], dtype: np.dtype) -> Value:
+        """In NumPy, like `take` and `slice`, since JAX would compile them for each new length."""
+        return np.repeat(np.array(numbers, dtype)[:, None], WARP_SIZE, 1)
+
+    def take(self, vector: Value, places: Sequence[int]) -> Value:
+        return np.asarray(vector)[list(places)]
+
+    def slice(self, vector: Value, start: int, size: int) -> Value:
+        return self.take(vector, range(start, start + size))
+
+    def barrier(self) -> None:
+        self.barriers.meet(0, len(self.votes))
+
+    def release_scratch(self) -> None:
+        self.barrier()
+
+    def team_any(self, flag: Value) -> Value:
+        self.votes[self.warp] = bool(np.any(flag))
+        self.barrier()
+        result = np.full(WARP_SIZE, any(self.votes))
+        self.barrier()
+        return result
+
+    def when(self, condition: Value, body: Callable[[State], State], state: State) -> State:
+        if not np.any(self.active & condition):
+            return state
+        if np.all(condition):
+            return body(state)
+        with self._only_where(condition):
+            return select(condition, body(state), state)
+
+    def while_loop(
+        self, condition: Callable[[State], Value], body: Callable[[State], State], state: State
+    ) -> State:
+        going: Value = self.active
+        while np.any(going := going & condition(state)):
+            state = self.when(going, body, state)
+        return state
+
+    def loop(
+        self,
+        start: Value,
+        stop: Value,
+        step: int,
+        body: Callable[[Value, State], State],
+        state: State,
+    ) -> State:
+        if np.ndim(start) or np.ndim(stop):
+            return super().loop(start, stop, step, body, state)
+        for i in range(start, stop, step):  # Python's integers are far quicker than JAX's.
+            state = body(i, jax.tree.map(_as_python_integer, state))
+        return state
+
+    def warp_rank(self) -> Value:
+        return self.warp
+
+    def address(self, name: str) -> Value:
+        return self.shared.addresses[name]
+
+    def look_up(self, numbers: Sequence[int], index: Value) -> Value:
+        assert 0 <= index < len(numbers), f"a table of {len(numbers)} has no entry {index}"
+        return numbers[index]
+
+    def create_barrier(self, barrier: Value, arrivals: int) -> None:
+        self.barriers.create(int(barrier), arrivals)
+
+    def arrive(self, barrier: Value, mask: Value) -> None:
+        if mask:
+            assert not self._has_unfenced_loads, "a stage is freed with no fence after its loads"
+            self.barriers.count(int(barrier), 1)
+
+    def expect_bytes(self, barrier: Value, count: int) -> None:
+        self.barriers.count(int(barrier), 1, count)
+
+    def wait(self, barrier: Value, parity: Value) -> None:
+        self.barriers.wait(int(barrier), int(parity))
+
+    def meet(self, name: Value, warpgroups: int) -> None:
+        self.barriers.meet(int(name), warpgroups * WARPGROUP_WARPS)
+
+    def publish_shared(self) -> None:
+        self._has_unfenced_loads = False
+
+    def open_source(self, buffer: Buffer, views: Sequence[View]) -> Source:
+        if buffer.dtype == np.float32:
+            room = self.scratch[f"{buffer.name}_maps"]
+            assert room.size == len(views) * MAP_BYTES, f"{room.name} is for another count of views"
+        return Source(buffer, views)
+
+    def load_box(
+        self, source: Source, which: Value, corner: Sequence[Value], address: Value, barrier: Value
+    ) -> None:
+        buffer, views, _ = source
+        indices, inside = memory.box_indices(buffer, views[which], corner)
+        rows = self.shared.rows(int(address), len(indices), buffer.dtype)
+        rows[:] = np.where(inside, buffer.ref[indices * inside], 0)
+        if buffer.dtype == np.float32:
+            rows[:] = memory.round_to_tf32(rows)
+        self.barriers.count(int(barrier), awaited_bytes=-rows.nbytes)
+
+    def store_box(
+        self,
+        buffer: Buffer,
+        views: Sequence[View],
+        which: Value,
+        corner: Sequence[Value],
+        address: Value,
+    ) -> None:
+        indices, inside = memory.box_indices(buffer, views[which], corner)
+        self.pending_stores.append((buffer, indices, inside, int(address)))
+
+    def finish_stores(self) -> None:
+        while self.pending_stores:
+            buffer, indices, inside, address = self.pending_stores.pop()
+            places, stored = indices[inside], self.stored[buffer.name]
+            assert not stored[places].any(), f"part of {buffer.name} is written twice"
+            stored[places] = True
+            buffer.ref[places] = self.shared.rows(address, len(indices), buffer.dtype)[inside]
+
+    def start_product(self, sums: Value, a: Matrix, b: Matrix, dtype: np.dtype) -> Value:
+        assert len(sums) % 4 == 0 and len(sums) <= 128, f"no product has {2 * len(sums)} columns"
+        self._pending_products.append((a, b, len(sums), dtype))
+        self._has_unfenced_loads |= bool(a.runs) and dtype == np.float32
+        return sums
+
+    def _multiply(self, pending: int) -> None:
+        """Does all but the last `pending` products."""
+        while len(self._pending_products) > pending:
+            a, b, count, dtype = self._pending_products.pop(0)
+            own_lines = self.shared.lines(a, 64, dtype)[self._first_row :][:16]
+            factors = own_lines, self.shared.lines(b, 2 * count, dtype)
+            left, right = (memory.cut_to_tf32(x.astype(np.float32)) for x in factors)
+            self._added = self._added + (left @ right.T)[memory.places_of_sums(count)]
+
+    @property
+    def _first_row(self) -> int:
+        """Of this warp's sums."""
+        return 16 * (self.warp % WARPGROUP_WARPS)
+
+    def finish_earlier_products(self) -> None:
+        self._multiply(pending=1)
+
+    def finish_products(self, sums: Value) -> Value:
+        self._multiply(pending=0)
+        sums, self._added = np.asarray(sums) + self._added, 0
+        return sums
+
+    def store_rows(self, sums: Value, address: Value, dtype: np.dtype) -> None:
+        assert 2 * len(sums) * dtype.itemsize == ROW_BYTES, "the sums don't fill a row"
+        self.shared.rows(int(address), 16, dtype)[memory.places_of_sums(len(sums))] = sums
+
+    def store_transposed(self, sums: Value, address: Value, dtype: np.dtype) -> None:
+        rows, columns = memory.places_of_sums(len(sums))
+        target = self.shared.rows(int(address), 2 * len(sums), dtype)
+        target[columns, (self._first_row + rows) % target.shape[1]] = sums
+
+
+def _as_python_integer(x: Value) -> Value:
+    return int(x) if np.ndim(x) == 0 and np.asarray(x).dtype.kind == "i" else x
+
+
+def _warps_of_team(
+    policy: TeamPolicy, rank: int, stored: Mapping[str, np.ndarray]
+) -> list[InterpretedWarp]:
+    count, shared = lane_count(policy) // WARP_SIZE, memory.SharedMemory(policy)
+    assert count * WARP_SIZE == lane_count(policy), "the team isn't of whole warps"
+    workspaces = {
+        name: Buffer(name, each.size, each.dtype, memory.poison(each.size, each.dtype))
+        for name, each in allocations(policy, 1).items()
+    }
+    common: dict[str, Any] = {
+        "policy": policy,
+        "league_rank": rank,
+        "allocated": shared.buffers | workspaces,
+        "shared": shared,
+        "barriers": Barriers(count),
+        "votes": [False] * count,
+        "stored": stored,
+    }
+    lanes = np.arange(lane_count(policy), dtype=np.int32).reshape(count, WARP_SIZE)
+    return [InterpretedWarp(warp=warp, lane=lanes[warp], **common) for warp in range(count)]
+
+
+def run(
+    body: Callable[..., None],
+    policy: TeamPolicy,
+    inputs: Mapping[str, jax.Array],
+    updated: Mapping[str, jax.Array],
+    outputs: Mapping[str, jax.ShapeDtypeStruct],
+    name: str,
+) -> list[jax.Array]:
+    """See `launch`; here every array is flat, and concrete."""
+    results = {key: np.array(x) for key, x in updated.items()}
+    results |= {key: memory.poison(spec.size, spec.dtype) for key, spec in outputs.items()}
+    arrays = {key: np.asarray(x) for key, x in inputs.items()} | results
+    buffers = {key: Buffer(key, x.size, x.dtype, x) for key, x in arrays.items()}
+    stored = {key: np.zeros(x.size, bool) for key, x in results.items()}
+
+    def run_warp(warp: InterpretedWarp) -> None:
+        try:
+            # Settings belong to a thread. Sums that are never stored may be of anything.
+            with kernel_settings(), np.errstate(all="ignore"):
+                body(warp, **buffers)
+            assert not warp.pending_stores, "a team ends before its stores have read shared memory"
+        finally:
+            warp.barriers.leave()
+
+    with concurrent.futures.ThreadPoolExecutor(lane_count(policy) // WARP_SIZE, name) as pool:
+        for rank in range(policy.league_size):
+            runs = [pool.submit(run_warp, warp) for warp in _warps_of_team(policy, rank, stored)]
+            if errors := [error for each in runs if (error := each.exception())]:
+                # The cause, before the warps that it stranded.
+                raise min(errors, key=lambda error: isinstance(error, Deadlock))
+    return [jnp.asarray(x) for x in results.values()]

@@ -1,0 +1,69 @@
+"""A team's barriers for Hopper's interpreter, in which each warp is a Python thread."""
+
+import dataclasses
+import threading
+from collections.abc import Callable, Hashable
+
+
+class Deadlock(RuntimeError):
+    """Every warp that is left waits for another."""
+
+
+@dataclasses.dataclass
+class _Barrier:
+    arrivals: int  # In each phase.
+    arrived: int = 0
+    awaited_bytes: int = 0
+    phase: int = 0
+
+
+class Barriers:
+    """A barrier in shared memory goes by its address, and any other by its name."""
+
+    def __init__(self, warps: int):
+        self._barriers: dict[Hashable, _Barrier] = {}
+        self._changed = threading.Condition()
+        self._warps_left = warps
+        self._waits: list[Callable[[], bool]] = []  # Each tells whether a warp may go on.
+
+    def create(self, key: Hashable, arrivals: int) -> None:
+        self._barriers[key] = _Barrier(arrivals)
+
+    def count(self, key: Hashable, arrivals: int = 0, awaited_bytes: int = 0) -> None:
+        with self._changed:
+            barrier = self._barriers[key]
+            barrier.arrived += arrivals
+            barrier.awaited_bytes += awaited_bytes
+            assert barrier.arrived <= barrier.arrivals, f"barrier {key} has too many arrivals"
+            if barrier.arrived == barrier.arrivals and not barrier.awaited_bytes:
+                barrier.arrived, barrier.phase = 0, barrier.phase + 1
+                self._changed.notify_all()
+
+    def wait(self, key: Hashable, parity: int) -> None:
+        def is_over() -> bool:
+            return self._barriers[key].phase % 2 != parity
+
+        def all_are_stuck() -> bool:
+            return len(self._waits) == self._warps_left and not any(w() for w in self._waits)
+
+        with self._changed:
+            self._waits.append(is_over)
+            try:
+                self._changed.wait_for(lambda: is_over() or all_are_stuck())
+            finally:
+                self._waits.remove(is_over)
+            if not is_over():
+                raise Deadlock(f"A warp waits for barrier {key}, which nothing completes.")
+
+    def meet(self, name: int, warps: int) -> None:
+        key = f"named {name}"
+        with self._changed:
+            parity = self._barriers.setdefault(key, _Barrier(warps)).phase % 2
+            self.count(key, 1)
+            self.wait(key, parity)
+
+    def leave(self) -> None:
+        """A warp has ended, or failed."""
+        with self._changed:
+            self._warps_left -= 1
+            self._changed.notify_all()

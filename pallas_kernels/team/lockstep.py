@@ -1,0 +1,121 @@
+"""What both interpreters share: the registers of lanes that run in lockstep.
+
+A scalar is an array with one element for each of those lanes, and a vector has one more axis in
+front.
+"""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from pallas_kernels.team import arithmetic
+from pallas_kernels.team.device import WARP_SIZE
+from pallas_kernels.team.member import Buffer, Member, Offsets
+from pallas_kernels.team.values import Complex, Value
+
+# Pallas lets a kernel capture no array, so a table of integers is a primitive's parameter.
+_table = Primitive("table")
+_table.def_impl(lambda numbers: jnp.asarray(np.array(numbers, np.int64)))
+_table.def_abstract_eval(lambda numbers: jax.core.ShapedArray((len(numbers),), np.int64))
+mlir.register_lowering(_table, lambda _, numbers: [mlir.ir_constant(np.array(numbers, np.int64))])
+
+
+def integers(numbers: Iterable[int]) -> jax.Array:
+    return _table.bind(numbers=tuple(map(int, numbers)))
+
+
+@dataclasses.dataclass(kw_only=True)
+class LockstepMember(Member):
+    active: Value = True  # Off in threads that a branch or a loop has left behind.
+
+    def confine(self, buffer: Buffer, index: Value, mask: Value) -> Value:
+        return mask
+
+    def start_copy(
+        self,
+        source: tuple[Buffer, Value, Offsets],
+        target: tuple[Buffer, Value, Offsets],
+        mask: Value,
+        present: Value,
+    ) -> None:
+        value = self.load(source[0], source[1], mask & present, offsets=source[2])
+        self.store(target[0], target[1], value, mask, offsets=target[2])
+
+    def finish_copies(self) -> None:
+        """Copies finish as they start."""
+
+    def warp_barrier(self, lanes: int = WARP_SIZE) -> None:
+        """Lanes in lockstep are always together."""
+
+    def shuffle(self, x: Value, source: Value, lanes: int = WARP_SIZE) -> Value:
+        group = lax.iota(np.int32, len(self.lane)) & -lanes
+        places = self._in_every_thread(x).at[..., group | (source & (lanes - 1))]
+        return places.get(mode="clip", wrap_negative_indices=False)
+
+    def shuffle_xor(self, x: Value, distance: int, lanes: int = WARP_SIZE) -> Value:
+        return self.shuffle(x, self.lane ^ distance, lanes)
+
+    def compute(self, function: str, dtype: np.dtype, *operands: Value) -> Value:
+        return arithmetic.interpret(function, dtype, *jnp.broadcast_arrays(*operands))
+
+    def schedule_fence(self, value: Value) -> None:
+        """There is no schedule."""
+
+    def _in_every_thread(self, value: Value) -> Value:
+        width = len(self.lane)
+        return jax.tree.map(lambda x: jnp.broadcast_to(x, (*jnp.shape(x)[:-1], width)), value)
+
+    def stack(self, scalars: Sequence[Value]) -> Value:
+        return jax.tree.map(lambda *part: jnp.stack(part), *self._in_every_thread(list(scalars)))
+
+    def unstack(self, vector: Value) -> list[Value]:
+        if isinstance(vector, Complex):
+            return list(map(Complex, self.unstack(vector.real), self.unstack(vector.imag)))
+        return list(vector)
+
+    def slice(self, vector: Value, start: int, size: int) -> Value:
+        return jax.tree.map(lambda part: lax.slice_in_dim(part, start, start + size), vector)
+
+    def take(self, vector: Value, places: Sequence[int]) -> Value:
+        return jax.tree.map(
+            lambda part: part.at[integers(places)].get(
+                mode="promise_in_bounds", wrap_negative_indices=False
+            ),
+            vector,
+        )
+
+    def concatenate(self, first: Value, second: Value) -> Value:
+        return jax.tree.map(lambda a, b: jnp.concatenate([a, b]), first, second)
+
+    def constants(self, numbers: Sequence[int], dtype: np.dtype) -> Value:
+        return self._in_every_thread(integers(numbers).astype(dtype)[:, None])
+
+    def _add_real_products(self, sums: Value, a: Value, b: Value, terms: np.ndarray) -> Value:
+        products = self.take(a, terms[:, 1].tolist()) * self.take(b, terms[:, 2].tolist())
+        places = jnp.asarray(sums).at[integers(terms[:, 0])]
+        return places.add(products, mode="promise_in_bounds", wrap_negative_indices=False)
+
+    def rsqrt(self, x: Value) -> Value:
+        return lax.rsqrt(x)
+
+    def reciprocal(self, x: Value) -> Value:
+        return 1 / x
+
+    def opaque(self, count: int) -> Value:
+        return jnp.int32(count)
+
+    @contextlib.contextmanager
+    def _only_where(self, condition: Value) -> Iterator[None]:
+        outer = self.active
+        self.active = outer & condition
+        try:
+            yield
+        finally:
+            self.active = outer

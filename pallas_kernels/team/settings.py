@@ -1,0 +1,21 @@
+"""The settings of JAX that kernels are written for."""
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
+
+
+@contextlib.contextmanager
+def kernel_settings(x64: bool = True) -> Iterator[None]:
+    """JAX's settings while a kernel is traced and lowered, whatever the caller's are.
+
+    64-bit types are on so that indices can pass 2^31.
+    """
+    with (
+        jax.enable_x64(x64),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.disable_jit(False),
+    ):
+        yield

@@ -1,6 +1,7 @@
 """Chooses between direct sums and the FFT, by models of their times in microseconds.
 
-The constants are fitted to timings on an H100, and on two cores of an x86 CPU.
+The kernels' time is their planner's estimate. The constants here, for XLA's FFT and the reference,
+are fitted to timings on an H100, and on two cores of an x86 CPU.
 """
 
 import math
@@ -18,8 +19,6 @@ from pallas_kernels.filtering.direct.plan import Plan
 from pallas_kernels.filtering.problem import Window, output_size
 
 Method = Literal["direct", "fft", "auto"]
-
-CYCLES_PER_US = 1920  # Turns the kernels' own model into time, mostly to within 10%.
 
 
 def _fft_time(on_cpu: bool, transformed_bytes: int, lengths: Sequence[int]) -> float:
@@ -59,7 +58,8 @@ def why_fft(
     shape = tuple(map(output_size, x.shape, kernel.shape, windows))
     on_cpu = setting.platform == "cpu" and isinstance(route, Lax)
     if isinstance(route, Launch) and isinstance(plan := route.plan, Plan):
-        direct = cost.cycles(plan.tiling, route.target.device) / CYCLES_PER_US
+        device = route.target.device
+        direct = cost.cycles(plan.tiling, device) / device.cycles_per_us
     else:
         taps = math.prod(n for n, window in zip(kernel.shape, windows, strict=True) if window)
         direct = _reference_time(on_cpu, taps, math.prod(shape) * fill.itemsize)

@@ -17,24 +17,24 @@ from pallas_kernels.team.device import overlapped
 class Constants:
     """What is particular to these kernels. `python -m tools.planners fit` fits them."""
 
-    issue_cycles: float = 1.0  # Of a scheduler, for each instruction.
-    loop_instructions: float = 6.0  # In a step, beside its products and loads.
-    sweep_cost: float = 1.0  # For each instruction that `sweep_of` counts.
-    piece_instructions: float = 30.0
-    tile_instructions: float = 40.0
-    store_instructions: float = 2.0  # For each output.
-    shared_cycles: float = 1.0  # For each pass over the banks.
-    exchange_passes: float = 2.0  # For each sum that leaves through shared memory.
-    staging_passes: float = 3.0  # For each warp's worth of staged elements.
-    l2_efficiency: float = 0.5
-    memory_efficiency: float = 0.924
-    torn_row_bytes: float = 64.0  # Extra traffic for a row of outputs that ends inside a sector.
-    sharpness: float = 4.0  # The higher, the better the SM's units overlap.
-    staging_latencies: float = 2.4242  # Of memory, for a piece's trip and its barriers.
-    l2_stall: float = 1.0  # The share of its time in L2 that a team waits for.
-    step_stall: float = 0.6  # The share of its busy time that a lone warp would wait for.
-    tail: float = 0.1  # Of a team's time, that an SM idles at the end for each other team.
-    uneven_tail: float = 0.5  # More, by how far the longest team's work exceeds the mean.
+    issue_cycles: float = 0.936  # Of a scheduler, for each instruction.
+    loop_instructions: float = 8.91  # In a step, beside its products and loads.
+    sweep_cost: float = 1.66  # For each instruction that `sweep_of` counts.
+    piece_instructions: float = 15.6
+    tile_instructions: float = 14.2
+    store_instructions: float = 1.7  # For each output.
+    shared_cycles: float = 0.506  # For each pass over the banks.
+    exchange_passes: float = 3.14  # For each sum that leaves through shared memory.
+    staging_passes: float = 11.1  # For each warp's worth of staged elements.
+    l2_efficiency: float = 1.44
+    memory_efficiency: float = 1.32
+    torn_row_bytes: float = 63.3  # Extra traffic for a row of outputs that ends inside a sector.
+    sharpness: float = 2.98  # The higher, the better the SM's units overlap.
+    staging_latencies: float = 0.0928  # Of memory, for a piece's trip and its barriers.
+    l2_stall: float = 3.11  # The share of its time in L2 that a team waits for.
+    step_stall: float = 0.776  # The share of its busy time that a lone warp would wait for.
+    tail: float = 0.0973  # Of a team's time, that an SM idles at the end for each other team.
+    uneven_tail: float = 0.369  # More, by how far the longest team's work exceeds the mean.
     most_unevenness: float = 3.0
 
 

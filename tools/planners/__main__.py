@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tools.planners import fitting, problems, report, store, timing
 from tools.planners.planners import PLANNERS, Constants
-from tools.planners.regret import cheapest_timed, regret, timed_cases
+from tools.planners.regret import regret, timed_cases, timed_choice
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -30,7 +30,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     time.add_argument("--match", default="", metavar="REGEX", help="of a problem's row or sample")
     time.add_argument("--seconds", type=float, default=600, help="stop after this long")
-    command("fit", "fit the constants, and judge them on held-out problems", "write them here")
+    command(
+        "fit",
+        "fit the constants, and judge them on held-out problems",
+        "write them here; if the file exists, start from it",
+    )
     command("report", "say how far the choices are from the best", "compare these constants")
     return parser
 
@@ -40,15 +44,15 @@ def _read_constants(path: Path | None) -> dict[str, Constants]:
     return {name: type(PLANNERS[name].constants)(**values) for name, values in stored.items()}
 
 
-def _fit(timings: store.Timings) -> dict[str, float]:
+def _fit(timings: store.Timings, start: Constants | None) -> Constants:
     cases = timed_cases(timings)
-    fitted = fitting.fit(timings, cases)
+    fitted = fitting.fit(timings, cases, start)
     print(f"{timings.planner.name}: regret among the timed tilings")
     for name, constants in ("present", timings.planner.constants), ("fitted", fitted):
-        print(f"  {name}: {regret(cases, [cheapest_timed(timings, c, constants) for c in cases])}")
+        print(f"  {name}: {regret(cases, [timed_choice(timings, c, constants) for c in cases])}")
     print(f"  held out: {regret(cases, fitting.held_out_choices(timings, cases))}")
     print(f"  {fitted}", flush=True)
-    return dataclasses.asdict(fitted)
+    return fitted
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -66,12 +70,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
             raise SystemExit(
                 f"{args.timings} has too little for {timings.planner.name}; run `{step}`."
             )
+    is_new = args.command == "fit" and args.constants and not args.constants.exists()
+    others = _read_constants(None if is_new else args.constants)
     if args.command == "fit":
-        fitted = {timings.planner.name: _fit(timings) for timings in all_timings}
+        others |= {t.planner.name: _fit(t, others.get(t.planner.name)) for t in all_timings}
         if args.constants:
-            args.constants.write_text(json.dumps(fitted, indent=2))
+            args.constants.write_text(json.dumps(others, indent=2, default=dataclasses.asdict))
         return
-    others = _read_constants(args.constants)
     if args.command == "time":
         timing.time_all(all_timings, args.timings, others, args.tilings, args.match, args.seconds)
         return

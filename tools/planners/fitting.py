@@ -2,23 +2,34 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import optimize
+from scipy import optimize, special
 
 from tools.planners.planners import Constants
-from tools.planners.regret import cheapest_timed, estimated_us
+from tools.planners.regret import estimated_us, timed_choice
 from tools.planners.store import Case, Timings
 
 FOLDS = 4
-MOST_STEPS = 15
+MOST_STEPS = 20
 USUAL_ERROR = 0.05  # A larger one counts by its size, and not by its square.
 SCALE_WEIGHT = 0.5  # Of a problem's common error, which matters only between models.
+REGRET_WEIGHT = 5.0  # Of the regret to expect, were estimates within BLUR of each other ties.
+BLUR = 0.03
 PRIOR_WEIGHT = 0.1  # Keeps a constant that the timings say little about near its present value.
-# A tiling that would slow a benchmark's problem by over TOLERANCE should cost MARGIN more than one
-# that wouldn't.
-TOLERANCE, MARGIN, GUARD_WEIGHT = 1.015, 0.003, 10.0
+TOLERANCE = 1.015  # A tiling that slows a benchmark's problem by more is barred.
+
+
+class _Guard(NamedTuple):
+    """The penalty for a barred tiling that costs least. It fades as that one falls behind."""
+
+    weight: float
+    margin: float
+
+
+# The search would stall on the steep one, so it starts with the gentle one.
+GUARDS = _Guard(30, 0.003), _Guard(3000, 0.0005)
 
 
 class _Errors:
@@ -29,41 +40,58 @@ class _Errors:
         us = np.array(list(case.us.values()))
         self.measured = np.log(us)
         self.weights = (us.min() / us) ** 2  # A slow tiling need only look slow.
-        present = case.us[cheapest_timed(timings, case, timings.planner.constants)]
-        self.barred = (us > TOLERANCE * present) & case.in_benchmark
+        self.allowed, self.barred = np.ones_like(us, bool), np.zeros_like(us, bool)
+        if case.in_benchmark:
+            present = timings.planner.constants
+            chosen = self.tilings.index(timed_choice(timings, case, present))
+            estimates = self._estimates(present)
+            # A tiling that costs less than the present choice is no finalist, and so no threat.
+            rivals = estimates >= estimates[chosen]
+            self.allowed = rivals & (us <= TOLERANCE * us[chosen])
+            self.barred = rivals & ~self.allowed
 
-    def __call__(self, constants: Constants) -> np.ndarray:
-        estimates = np.log([estimated_us(self.timings, t, constants) for t in self.tilings])
+    def _estimates(self, constants: Constants) -> np.ndarray:
+        return np.log([estimated_us(self.timings, tiling, constants) for tiling in self.tilings])
+
+    def __call__(self, constants: Constants, guard: _Guard) -> np.ndarray:
+        estimates = self._estimates(constants)
         errors = estimates - self.measured
         common = np.average(errors, weights=self.weights)
-        leads = estimates[~self.barred].min() + MARGIN - estimates[self.barred]
-        guards = GUARD_WEIGHT * np.maximum(leads, 0)
-        return np.concatenate([self.weights * (errors - common), [SCALE_WEIGHT * common], guards])
+        leads = estimates[self.allowed].min() - estimates[self.barred]
+        guards = guard.weight * guard.margin * np.logaddexp(leads / guard.margin, 0)
+        regret = special.softmax(-estimates / BLUR) @ (self.measured - self.measured.min())
+        overall = [SCALE_WEIGHT * common, REGRET_WEIGHT * regret]
+        return np.concatenate([self.weights * (errors - common), overall, guards])
 
 
-def fit(timings: Timings, cases: Sequence[Case]) -> Constants:
-    """Starts from the planner's present constants. The result has three digits."""
+def fit(timings: Timings, cases: Sequence[Case], start: Constants | None = None) -> Constants:
+    """By default it starts from the planner's present constants. The result has three digits."""
     kind = type(timings.planner.constants)
     present = np.array(dataclasses.astuple(timings.planner.constants))
     all_errors = [_Errors(timings, case) for case in cases]
 
-    def residuals(changes: np.ndarray) -> np.ndarray:
+    def residuals(changes: np.ndarray, guard: _Guard) -> np.ndarray:
         constants = kind(*(present * np.exp(changes)).tolist())
-        return np.concatenate([*(each(constants) for each in all_errors), PRIOR_WEIGHT * changes])
+        return np.concatenate(
+            [*(each(constants, guard) for each in all_errors), PRIOR_WEIGHT * changes]
+        )
 
-    changes = optimize.least_squares(
-        residuals,
-        np.zeros(len(present)),
-        loss="soft_l1",
-        f_scale=USUAL_ERROR,
-        ftol=1e-3,
-        max_nfev=MOST_STEPS,
-    ).x
+    changes = np.log(dataclasses.astuple(start or timings.planner.constants) / present)
+    for guard in GUARDS:
+        changes = optimize.least_squares(
+            residuals,
+            changes,
+            args=(guard,),
+            loss="soft_l1",
+            f_scale=USUAL_ERROR,
+            ftol=1e-3,
+            max_nfev=MOST_STEPS,
+        ).x
     return kind(*(float(f"{value:.3g}") for value in present * np.exp(changes)))
 
 
 def held_out_choices(timings: Timings, cases: Sequence[Case]) -> list[Any]:
-    """Each case's choice among its timed tilings, by constants fitted without its group."""
+    """Each case's `timed_choice`, by constants fitted without its group."""
     groups = list(dict.fromkeys(case.group for case in cases))
     folds = [groups.index(case.group) % FOLDS for case in cases]
     fitted = {
@@ -73,4 +101,4 @@ def held_out_choices(timings: Timings, cases: Sequence[Case]) -> list[Any]:
         for left_out in set(folds)
     }
     pairs = zip(cases, folds, strict=True)
-    return [cheapest_timed(timings, case, fitted[fold]) for case, fold in pairs]
+    return [timed_choice(timings, case, fitted[fold]) for case, fold in pairs]

@@ -59,7 +59,12 @@ class Planner:
     parts: Callable[..., Sequence[Any]] = lambda *problem: problem[:1]
 
     def ranked(self, problem: tuple, device: team.Device, constants: Constants) -> list[Any]:
-        return self.module.ranked(*problem, device, constants)
+        return _ranked(self.module, problem, device, constants)
+
+
+@functools.lru_cache(maxsize=512)  # Each fit of a cross-validation asks for the same lists.
+def _ranked(module: ModuleType, problem: tuple, device: team.Device, c: Constants) -> list[Any]:
+    return module.ranked(*problem, device, c)
 
 
 _bank_conflicts = functools.cache(direct_cost.bank_conflicts)

@@ -24,9 +24,15 @@ def estimated_us(timings: Timings, tiling: Any, constants: Constants) -> float:
     return timings.planner.cycles(tiling, timings.device, constants) / timings.device.cycles_per_us
 
 
-def cheapest_timed(timings: Timings, case: Case, constants: Constants) -> Any:
-    """The planner's choice, were the timed tilings its only candidates."""
-    return min(case.us, key=lambda tiling: estimated_us(timings, tiling, constants))
+def choice(timings: Timings, case: Case, constants: Constants) -> Any:
+    return timings.planner.ranked(case.problem, timings.device, constants)[0]
+
+
+def timed_choice(timings: Timings, case: Case, constants: Constants) -> Any:
+    """The planner's first finalist that has a time, or else the cheapest tiling that has one."""
+    ranked = timings.planner.ranked(case.problem, timings.device, constants)
+    finalist = next((tiling for tiling in ranked if tiling in case.us), None)
+    return finalist or min(case.us, key=lambda tiling: estimated_us(timings, tiling, constants))
 
 
 def regret(cases: Sequence[Case], choices: Sequence[Any]) -> Regret:

@@ -2,22 +2,14 @@
 
 import statistics
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from tools.planners.planners import Constants
-from tools.planners.regret import cheapest_timed, estimated_us, regret, timed_cases
+from tools.planners.regret import choice, estimated_us, regret, timed_cases, timed_choice
 from tools.planners.store import Case, Timings
 
 
-def _choices(timings: Timings, cases: Sequence[Case], constants: Constants) -> list[Any]:
-    return [timings.planner.ranked(case.problem, timings.device, constants)[0] for case in cases]
-
-
-def _figures(
-    timings: Timings, cases: Sequence[Case], choices: Sequence[Any], constants: Constants
-) -> Iterator[str]:
-    pairs = list(zip(cases, choices, strict=True))
-    timed = [t if t in case.us else cheapest_timed(timings, case, constants) for case, t in pairs]
+def _figures(timings: Timings, cases: Sequence[Case], constants: Constants) -> Iterator[str]:
+    timed = [timed_choice(timings, case, constants) for case in cases]
     yield f"regret: {regret(cases, timed)}"
     ratios = [
         estimated_us(timings, tiling, constants) / case.us[tiling]
@@ -26,8 +18,8 @@ def _figures(
     low, *_, high = statistics.quantiles(ratios, n=10, method="inclusive")
     median = statistics.median(ratios)
     yield f"estimate over time: median {median:.2f}, and {low:.2f} to {high:.2f} for four in five"
-    if missing := sum(tiling not in case.us for case, tiling in pairs):
-        yield f"choices not timed: {missing}. The cheapest timed tiling stands in; run `time`."
+    if missing := sum(choice(timings, case, constants) not in case.us for case in cases):
+        yield f"choices not timed: {missing}. The first timed finalist stands in; run `time`."
 
 
 def lines(timings: Timings, other: Constants | None = None) -> Iterator[str]:
@@ -37,14 +29,13 @@ def lines(timings: Timings, other: Constants | None = None) -> Iterator[str]:
         f"{timings.planner.name}: {sum(len(case.us) for case in cases)} tilings of {len(cases)} "
         f"problems, on {timings.device.name} with JAX {timings.jax_version}"
     )
-    choices = _choices(timings, cases, present)
-    yield from (f"  {line}" for line in _figures(timings, cases, choices, present))
+    yield from (f"  {line}" for line in _figures(timings, cases, present))
     if other is None:
         return
-    others = _choices(timings, cases, other)
     yield "  with the other constants:"
-    yield from (f"    {line}" for line in _figures(timings, cases, others, other))
-    for case, before, after in zip(cases, choices, others, strict=True):
+    yield from (f"    {line}" for line in _figures(timings, cases, other))
+    for case in cases:
+        before, after = choice(timings, case, present), choice(timings, case, other)
         if case.in_benchmark and before != after:
             old, new = case.us.get(before), case.us.get(after)
             change = (

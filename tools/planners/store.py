@@ -47,7 +47,7 @@ class Timings:
         folder.mkdir(parents=True, exist_ok=True)
         # A run that is killed must leave a whole file.
         draft = folder / f"{self.planner.name}.draft"
-        draft.write_text("".join(json.dumps(line, separators=",:") + "\n" for line in lines))
+        draft.write_text("".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines))
         draft.replace(_path(self.planner, folder))
 
 

@@ -33,7 +33,7 @@ class Job(NamedTuple):
     place: int  # Of the case, among its planner's.
     case: Case
     constants: Sequence[Constants]  # The choice of each is timed.
-    count: int  # Other tilings are timed until the case has this many.
+    total: int  # Other tilings are timed until the case has this many.
 
 
 def _disturbed(constants: Constants, rng: random.Random) -> Constants:
@@ -46,7 +46,7 @@ def untimed(planner: Planner, job: Job, device: team.Device) -> list[Any]:
     case, rng = job.case, random.Random(job.case.source + str(len(job.case.us)))
     choices = (planner.ranked(case.problem, device, c)[0] for c in job.constants)
     picked = dict.fromkeys([*case.us, *choices])
-    for turn in range(job.count - len(picked)):
+    for turn in range(job.total - len(picked)):
         ranked = planner.ranked(case.problem, device, _disturbed(job.constants[-1], rng))
         if others := [tiling for tiling in ranked if tiling not in picked]:
             place = int(len(others) ** rng.random()) - 1 if turn % 3 == 2 else 0

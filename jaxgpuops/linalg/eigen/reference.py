@@ -49,7 +49,7 @@ def _part_size(a: Any) -> int:
 
 
 def solves_in_parts(a: Any) -> bool:
-    return isinstance(a.size, int) and math.prod(a.shape[:-2]) > _part_size(a)
+    return isinstance(a.size, int) and a.size > 0 and math.prod(a.shape[:-2]) > _part_size(a)
 
 
 def _solve(a: jax.Array) -> tuple[jax.Array, jax.Array]:

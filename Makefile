@@ -16,7 +16,7 @@ CUDA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,n
 VENV ?= .venv
 DEV_VENV ?= $(if $(CUDA),$(VENV),.venv-dev)
 
-.PHONY: demo bench notebooks test test-gpu fuzz racecheck lint
+.PHONY: demo bench notebooks test test-all test-compat test-gpu fuzz racecheck lint
 
 demo: $(VENV)/.has-demo
 	$(VENV)/bin/jaxgpuops demo $(ARGS)
@@ -28,11 +28,25 @@ notebooks: $(VENV)/.has-notebooks
 	$(VENV)/bin/jupyter execute --inplace $(NOTEBOOKS)
 	$(VENV)/bin/python notebooks/strip_times.py $(NOTEBOOKS)
 
+PYTEST = $(DEV_VENV)/bin/python -m pytest -n auto --maxprocesses 8
+
 test: $(DEV_VENV)/.has-dev
-	$(DEV_VENV)/bin/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+	$(PYTEST) --quick $(ARGS)
+
+test-all: $(DEV_VENV)/.has-dev
+	$(PYTEST) $(ARGS)
+
+# What depends most on JAX's version: its private names, its transformations, and Mosaic.
+COMPAT_TESTS = \
+	$(patsubst %,tests/core/test_%.py,choice compile eager sharding transformations wide_integers) \
+	$(patsubst %,tests/team/test_%.py,hopper language transformations) \
+	tests/linalg/test_eigh_ties.py
+
+test-compat: $(DEV_VENV)/.has-test
+	$(PYTEST) --quick $(COMPAT_TESTS) $(ARGS)
 
 test-gpu: $(DEV_VENV)/.has-dev
-	$(DEV_VENV)/bin/python -m pytest -n auto --maxprocesses 8 -m gpu --require-gpu $(ARGS)
+	$(PYTEST) -m gpu --require-gpu $(ARGS)
 
 fuzz: $(DEV_VENV)/.has-dev
 	$(DEV_VENV)/bin/python -m tests.fuzz $(ARGS)
@@ -54,10 +68,10 @@ lint: $(DEV_VENV)/.has-dev
 comma := ,
 PURPOSE = $(subst .has-,,$(@F))
 OWN_PLUGIN = $(patsubst jax_%_plugin,%,$(notdir $(wildcard $(@D)/lib/*/site-packages/jax_*_plugin)))
-NEW_PLUGIN = $(if $(OWN_PLUGIN),,$(or $(CUDA),$(if $(filter dev,$(PURPOSE)),compile)))
+NEW_PLUGIN = $(if $(OWN_PLUGIN),,$(or $(CUDA),$(if $(filter dev test,$(PURPOSE)),compile)))
 REQUIREMENTS = ".[$(NEW_PLUGIN:%=%$(comma))$(PURPOSE)]" $(OWN_PLUGIN:%="jax[%-local]>=0.10") $(PINS)
 
-$(VENV)/.has-demo $(VENV)/.has-notebooks $(DEV_VENV)/.has-dev: pyproject.toml
+$(VENV)/.has-demo $(VENV)/.has-notebooks $(DEV_VENV)/.has-dev $(DEV_VENV)/.has-test: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --editable $(REQUIREMENTS)
 	touch $@

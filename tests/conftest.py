@@ -12,20 +12,31 @@ import jax
 
 from pallas_kernels import team
 from pallas_kernels.team import interpreter
+from tests.support import tiers
 
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_num_cpu_devices", 4)
 interpreter.raise_on_fault = True
 
+ON_CPU = os.environ.get("JAX_PLATFORMS") == "cpu"
 PALLAS = pytest.param("pallas", marks=pytest.mark.gpu)
+AUTO = pytest.param("auto", marks=[pytest.mark.exhaustive] * ON_CPU)  # There it is "reference".
 
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, with no GPU")
+    parser.addoption("--quick", action="store_true", help="leave out the exhaustive tests")
+
+
+def pytest_configure(config):
+    if config.getoption("--quick") and ON_CPU:
+        tiers.compile_quickly()
 
 
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        tiers.keep_quick_tests(config, items)
     if team.present_device():
         return
     if config.getoption("--require-gpu"):
@@ -46,7 +57,7 @@ def implementation(request):
     return request.param
 
 
-@pytest.fixture(params=["auto", "reference", "interpret", PALLAS])
+@pytest.fixture(params=[AUTO, "reference", "interpret", PALLAS])
 def any_implementation(request):
     return request.param
 

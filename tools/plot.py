@@ -4,8 +4,10 @@ import argparse
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -21,7 +23,7 @@ FAMILIES = {
 }
 
 
-def draw_speedups(axes, rows):
+def draw_speedups(axes: Axes, rows: list[dict[str, Any]]) -> None:
     with_peers = [row for row in rows if row["peer"] != "the roofline"]
     for place, pattern in enumerate(FAMILIES.values()):
         chosen = [r for r in with_peers if re.fullmatch(pattern, r["name"])]
@@ -33,7 +35,7 @@ def draw_speedups(axes, rows):
     axes.set(xlabel="the fastest stock JAX's time over ours", title="Speed-up of each row")
 
 
-def draw_eigh_sizes(axes, rows):
+def draw_eigh_sizes(axes: Axes, rows: list[dict[str, Any]]) -> None:
     for label, operation, time in [
         ("jnp.linalg.eigh (cuSOLVER)", "eigh", "peer_ms"),
         ("jgo.eigh", "eigh", "ms"),

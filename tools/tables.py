@@ -14,7 +14,8 @@ ROOT = Path(__file__).parents[1]
 STORED_RUN = ROOT / "docs" / "benchmark-h200.json"
 PAGES = ROOT / "README.md", ROOT / "docs" / "performance.md"
 
-Run = Row = dict[str, Any]
+Run = dict[str, Any]
+Row = dict[str, Any]
 Table = Iterator[Sequence[str]]  # The header, and then the other lines.
 
 # Each pattern below is matched against a row's "family/name".

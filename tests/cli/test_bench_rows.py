@@ -116,7 +116,6 @@ def test_the_benchmarks_eigh_error_checks_pass_right_answers_only(x64):
         assert row.error(result) < 1e-5 < row.error(jax.tree.map(lambda x: 1.01 * x, result))
 
 
-@pytest.mark.slow
 def test_the_benchmarks_sweep_growth_and_eager_checks_pass_right_answers_only(x64):
     forward, _, summed = convolution.rows_for_layer(
         convolution.Layer((2, 7, 6, 4), (3, 2), "float32")

@@ -48,7 +48,6 @@ def test_only_ones_own_images_need_the_reader(monkeypatch, capsys):
 
 
 @reads_pictures
-@pytest.mark.slow
 def test_demo_on_a_colour_image_and_a_16_bit_one(tmp_path, capsys):
     Image.fromarray(np.uint8(255 * stripes((40, 30), 45))).convert("RGBA").save(tmp_path / "a.png")
     Image.fromarray(np.uint16(60_000 * stripes((20, 50), 0))).save(tmp_path / "b.tif")

@@ -133,6 +133,7 @@ def test_nested_lists():
     assert_same(jgo.conv([[[1], [2]]], [[[3]]], [1]), np.int32([[[4], [7]]]))
 
 
+@pytest.mark.quick("1-interpret", "8-reference")
 @pytest.mark.parametrize("how", ["auto", "reference", "interpret"])
 @pytest.mark.parametrize("inputs", [1, 8])
 def test_groups_keep_a_sharded_batch_sharded(inputs, how, unchecked_interpreter):

@@ -37,6 +37,7 @@ def test_jvp(implementation):
     assert_same(result, np.float32(LAYER.forward(dx, w) + LAYER.forward(x, dw) + dbias))
 
 
+@pytest.mark.quick("reference-reflect", "interpret-constant")
 @pytest.mark.parametrize("boundary", ["constant", "reflect"])
 def test_the_gradient_of_both_gradients(boundary, implementation):
     layer = dataclasses.replace(LAYER, boundary=boundary)
@@ -85,6 +86,12 @@ def test_the_gradients_of_conv_transpose(implementation):
     assert_all_same(run(gradients, y, w, x[0, 0], implementation=implementation), expected)
 
 
+@pytest.mark.quick(
+    "reference-float32-complex64",
+    "reference-complex64-float32",
+    "reference-bfloat16-float32",
+    "interpret-bfloat16-float32",
+)
 @pytest.mark.parametrize(
     "types",
     [("float32", "complex64"), ("complex64", "float32"), ("bfloat16", "float32")],
@@ -126,6 +133,12 @@ def members(in_axes, count=3):
     return each, [np.stack(column) if axis == 0 else column[0] for column, axis in columns]
 
 
+@pytest.mark.quick(
+    "reference-(0, None, 0)",
+    "reference-(0, None, None)",
+    "reference-(None, 0, 0)",
+    "interpret-(None, None, 0)",
+)
 @pytest.mark.parametrize("in_axes", MAPPED, ids=str)
 def test_the_gradient_of_a_vmap(in_axes, implementation):
     def passes(*arrays, **how):

@@ -19,6 +19,7 @@ def with_gradients(f, lhs, rhs, cotangent, **options):
     return result, *transpose(cotangent)
 
 
+@pytest.mark.quick("reference-3", "reference-6", "reference-8", "interpret-7")
 @pytest.mark.parametrize("seed", range(12))
 def test_random_geometry_in_any_layout(seed, implementation):
     rng = np.random.default_rng([seed, 2])
@@ -69,6 +70,9 @@ LIKE_LAX = {
 }
 
 
+@pytest.mark.quick(
+    "reference-default layout", "reference-SAME_LOWER", "reference-numbers", "interpret-lower case"
+)
 @pytest.mark.parametrize("name", LIKE_LAX)
 def test_results_and_gradients_are_those_of_lax(name, implementation):
     *shapes, options = LIKE_LAX[name]

@@ -29,6 +29,7 @@ def kernels(*args, **kwargs):
     return {step.kernel for step in explain(*args, **kwargs)}
 
 
+@pytest.mark.quick("3x3", "pointwise", "shortcut", "first")
 @pytest.mark.parametrize("name", REAL_LAYERS)
 def test_every_pass_of_a_real_layer_uses_the_tensor_cores(name):
     steps = explain(*REAL_LAYERS[name], implementation="pallas")
@@ -119,6 +120,7 @@ def test_a_long_tf32_sum_is_split(layer):
     assert math.prod(layer.y_shape[:-1]) / splits <= LONGEST_TF32_SUM
 
 
+@pytest.mark.quick("1", "6", "7", "8")
 @pytest.mark.parametrize("seed", range(12))
 def test_every_tiling_of_a_large_random_layer_can_launch(seed):
     rng, device = np.random.default_rng([seed, 4]), team.ASSUMED_DEVICE

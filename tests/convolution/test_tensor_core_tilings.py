@@ -47,6 +47,7 @@ def check_interpreted(seed, role):
     assert_same(interpreted(case, random_plan(rng, case, 20)), expected)
 
 
+@pytest.mark.quick("0-x", "1-w", "2-w", "4-y")
 @pytest.mark.parametrize("role", ROLES)
 @pytest.mark.parametrize("seed", range(20))
 def test_interpreted(seed, role):
@@ -128,6 +129,7 @@ def test_the_interpreter_notices_a_stage_freed_with_no_fence(monkeypatch):
         interpreted(case, chosen)
 
 
+@pytest.mark.quick("interpreted-200", "interpreted-201", "interpreted-203", "interpreted-204")
 @pytest.mark.parametrize("seed", range(200, 216))
 def test_a_nan_reaches_only_the_taps_that_meet_it(seed, compute):
     rng = np.random.default_rng(seed)

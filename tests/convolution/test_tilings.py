@@ -90,6 +90,7 @@ def can_roll(layer):
     return one_rate and math.prod(layer.w_shape) <= 400
 
 
+@pytest.mark.quick("interpret-2-True", "interpret-6-True", "interpret-7-False", "interpret-9-False")
 @pytest.mark.parametrize("staged", [False, True])
 @pytest.mark.parametrize("seed", range(12))
 def test_direct(seed, staged, target):
@@ -100,6 +101,9 @@ def test_direct(seed, staged, target):
     assert_same(result, expected.ravel())
 
 
+@pytest.mark.quick(
+    "interpret-0-False", "interpret-1-False", "interpret-6-True", "interpret-7-False"
+)
 @pytest.mark.parametrize("staged", [False, True])
 @pytest.mark.parametrize("seed", range(8))
 def test_direct_weight_gradient(seed, staged, target):
@@ -113,6 +117,7 @@ def test_direct_weight_gradient(seed, staged, target):
     assert_same(result, expected.ravel())
 
 
+@pytest.mark.quick("interpret-2", "interpret-3", "interpret-8", "interpret-12")
 @pytest.mark.parametrize("seed", range(16))
 def test_direct_with_long_taps_in_chunks_and_parts(seed, target):
     rng = np.random.default_rng([seed, 4])
@@ -125,6 +130,7 @@ def test_direct_with_long_taps_in_chunks_and_parts(seed, target):
     assert_same(result, expected.ravel())
 
 
+@pytest.mark.quick("interpret-1", "interpret-2", "interpret-3", "interpret-9")
 @pytest.mark.parametrize("seed", range(16))
 def test_rolling(seed, target):
     rng = np.random.default_rng([seed, 2])
@@ -134,6 +140,7 @@ def test_rolling(seed, target):
     assert_same(result, expected.ravel())
 
 
+@pytest.mark.quick("interpret-7", "interpret-8")
 @pytest.mark.parametrize("seed", range(12))
 def test_rolling_weight_gradient(seed, target):
     rng = np.random.default_rng([seed, 3])

@@ -26,17 +26,25 @@ AWKWARD = Layer(2, 4, 2, 3, (7, 9), (3, 2), (2, 1), (1, 3), ((1, 2), (3, 0)), (1
 
 
 # Not marked `races`: compute-sanitizer often crashes on these programs, with the reference too.
+@pytest.mark.quick("reference-3", "reference-9", "reference-18", "interpret-6")
 @pytest.mark.parametrize("seed", range(24))
 def test_random_geometry(seed, implementation):
     check_exactly(random_layer(np.random.default_rng(seed)), implementation)
 
 
+@pytest.mark.quick("reference-constant", "reference-nearest", "reference-wrap", "interpret-mirror")
 @pytest.mark.parametrize("boundary", BOUNDARIES)
 def test_padding_longer_than_the_data(boundary, implementation):
     layer = Layer(1, 2, 1, 1, (3, 1), (4, 3), (1, 1), (2, 1), ((8, 7), (2, 3)), (1, 1), boundary)
     check_exactly(layer, implementation)
 
 
+@pytest.mark.quick(
+    "reference-groups-bfloat16-0.00390625",
+    "reference-one-float16-0.00048828125",
+    "reference-one-float64-1.7763568394002505e-15",
+    "interpret-groups-float32-9.5367431640625e-07",
+)
 @pytest.mark.parametrize(
     ("dtype", "tolerance"),
     [
@@ -58,6 +66,12 @@ def test_every_inexact_type(layer, dtype, tolerance, implementation, x64):
         assert np.linalg.norm(widen(result) - expected) < tolerance * np.linalg.norm(expected)
 
 
+@pytest.mark.quick(
+    "reference-1-int32-None",
+    "reference-1-uint32-int64",
+    "reference-4-uint8-int32",
+    "interpret-1-int8-None",
+)
 @pytest.mark.parametrize(
     ("dtype", "result"),
     [("int8", "int32"), ("uint8", "int32"), ("int8", None), ("int32", None), ("uint32", "int64")],
@@ -96,7 +110,7 @@ def test_mixed_types(types, preferred, result, implementation):
     assert_same(run(jgo.conv, x, w, bias, **AWKWARD.options, **how), expected)
 
 
-@pytest.mark.slow
+@pytest.mark.quick("interpret-dilated", "interpret-causal")
 @pytest.mark.parametrize(
     "layer",
     [
@@ -114,6 +128,7 @@ def test_common_layers_in_bfloat16(layer, kernel_implementation):
     check_exactly(layer, kernel_implementation, jnp.bfloat16)
 
 
+@pytest.mark.quick("reference-4", "reference-6", "reference-7", "interpret-0")
 @pytest.mark.parametrize("seed", range(8))
 def test_conv_transpose(seed, implementation):
     rng = np.random.default_rng([seed, 1])
@@ -163,6 +178,7 @@ def test_each_form_of_padding(padding, pairs):
     assert_same(result, layer.forward(x, w).astype(np.float32))
 
 
+@pytest.mark.quick("interpret-groups-nan", "interpret-one-inf")
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.parametrize("layer", [AWKWARD, depthwise(2, 8, (9, 8), (3, 3))], ids=["groups", "one"])
 def test_a_nan_reaches_only_the_windows_that_hold_it(layer, bad, kernel_implementation):

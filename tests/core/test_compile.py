@@ -16,6 +16,10 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import jaxgpuops as jgo
 from pallas_kernels import team
+from pallas_kernels.convolution.general import direct
+from pallas_kernels.convolution.general.problem import describe
+from pallas_kernels.convolution.general.tiling import Cut, DirectTiling
+from pallas_kernels.convolution.problem import Axis
 from tests.support.conv_checks import all_passes, depthwise
 from tests.support.dense_cases import REAL_LAYERS, ROLES, as_function, random_pass, random_plan
 from tests.support.helpers import ROOT
@@ -47,6 +51,7 @@ def test_a_boundary_makes_no_padded_copy(boundary):
     )
 
 
+@pytest.mark.quick("tiled-int64", "tiled-float16", "tiled-bfloat16", "global-float64")
 @pytest.mark.parametrize(
     "dtype", ["bool", "uint8", "int64", "float16", "bfloat16", "float64", "complex64", "complex128"]
 )
@@ -58,6 +63,7 @@ def test_filters_of_every_type(dtype, taps, x64):
     )
 
 
+@pytest.mark.quick("image-float32-float32", "past 2^31-bfloat16-bfloat16")
 @pytest.mark.parametrize(
     ("dtype", "output"),
     [("float32",) * 2, ("bfloat16",) * 2, ("float64",) * 2, ("uint8", "float32")],
@@ -78,6 +84,7 @@ def test_filters_past_2_to_the_31_elements():
         )
 
 
+@pytest.mark.quick("constant")
 @pytest.mark.parametrize("boundary", ["constant", "reflect"])
 def test_gradients_make_no_padded_copy(boundary):
     def gradients(x, kernel, y, **how):
@@ -96,26 +103,21 @@ def layer_operands(layer, *dtypes):
     return zip(shapes, itertools.cycle(dtypes))
 
 
+@pytest.mark.quick("rolling-float64", "direct-float32-complex64")
 @pytest.mark.parametrize(
     "dtypes",
     [["float16"], ["float64"], ["complex64"], ["float32", "complex64"], ["bfloat16", "float32"]],
     ids="-".join,
 )
 @pytest.mark.parametrize("taps", [3, 13], ids=["rolling", "direct"])
-@pytest.mark.slow
 def test_all_passes_of_a_layer_need_less_memory_than_its_data(taps, dtypes, x64):
     layer = depthwise(32, 48, (40, 40), (taps, taps))
     used = temporary_bytes(all_passes, *layer_operands(layer, *dtypes), **layer.options)
     assert used < 2 * math.prod(layer.x_shape) * jax.numpy.dtype(dtypes[-1]).itemsize
 
 
-@pytest.mark.parametrize(
-    ("layer", "dtype"),
-    [
-        pytest.param(*case, id=name, marks=[] if name in ("3x3", "tf32") else pytest.mark.slow)
-        for name, case in REAL_LAYERS.items()
-    ],
-)
+@pytest.mark.quick("3x3", "pointwise", "tf32", "7x7")
+@pytest.mark.parametrize(("layer", "dtype"), REAL_LAYERS.values(), ids=REAL_LAYERS)
 def test_each_pass_of_a_dense_layer_needs_less_memory_than_its_arrays(layer, dtype):
     """So none of them writes out its windows."""
     layer = dataclasses.replace(layer, batch=16 * layer.batch)
@@ -129,6 +131,7 @@ def test_each_pass_of_a_dense_layer_needs_less_memory_than_its_arrays(layer, dty
         assert used < arrays * (1 if layer.outputs % 8 == 0 else 2)  # Odd channels are padded.
 
 
+@pytest.mark.quick("shard_map")
 @pytest.mark.parametrize("style", ["auto", "explicit", "shard_map"])
 def test_on_two_gpus_each_runs_the_kernels_on_its_shard(style):
     if len(gpus(2)) < 2:
@@ -164,6 +167,7 @@ def test_an_export_holds_no_kernel_that_only_hopper_can_run():
     assert "mosaic_gpu" in exported.mlir_module() and "conv_dense" not in exported.mlir_module()
 
 
+@pytest.mark.quick("0-y", "1-x", "2-w", "3-w")
 @pytest.mark.parametrize("role", ROLES)
 @pytest.mark.parametrize("seed", range(4))
 def test_a_random_tiling_of_a_dense_layer(seed, role):
@@ -175,6 +179,7 @@ def test_a_random_tiling_of_a_dense_layer(seed, role):
     assert "mosaic_gpu" in compiled.as_text()
 
 
+@pytest.mark.quick("bool-constant", "int8-constant", "int8-wrap", "bfloat16-constant")
 @pytest.mark.parametrize("boundary", ["constant", "wrap"])
 @pytest.mark.parametrize("dtype", ["bool", "int8", "bfloat16"])
 def test_a_layer_makes_no_padded_copy(dtype, boundary):
@@ -183,6 +188,7 @@ def test_a_layer_makes_no_padded_copy(dtype, boundary):
     assert temporary_bytes(jgo.conv, *operands, padding="SAME", boundary=boundary) < 8192
 
 
+@pytest.mark.quick("1-float32", "2-complex64", "8-float64", "96-complex128")
 @pytest.mark.parametrize(
     ("n", "dtype"),
     [(1, "float32"), (2, "complex64"), (8, "float64"), (33, "float32"), (96, "complex128")],
@@ -221,6 +227,19 @@ def test_a_large_matrix_functions_table_is_not_fused_with_a_reduction():
     computations = compile_for_gpu(gradient, matrices, matrices).as_text().split("\n\n")
     tables = [text for text in computations if re.search(r"512,512\]\S* log\(", text)]
     assert tables and not any(" reduce(" in text for text in tables)
+
+
+def test_the_tiled_kernel_of_a_layer_which_the_planner_seldom_picks():
+    operands = ((4, 90, 8), "float32"), ((1, 5, 1, 8), "float32")
+    x, w = (jax.ShapeDtypeStruct(*operand) for operand in operands)
+    problem = describe(x, w, x, None, [Axis(90, 5, 90, low=2)], 8)
+    tiling = DirectTiling(problem, (Cut(), Cut(4), Cut(), Cut(), Cut()), staged=True)
+    target = team.Target(team.ASSUMED_DEVICE)
+    with team.kernel_settings():
+        compiled = compile_for_gpu(
+            lambda x, w: direct.convolve(tiling, target, {"data": x, "filter": w}), *operands
+        )
+    assert "conv_tiled" in compiled.as_text()
 
 
 def assert_in_place(f, *operands, **options):
@@ -274,10 +293,10 @@ def test_the_gradient_under_a_filter_longer_than_its_result(dtype):
     assert temporary_bytes(gradient, ((230, 230), dtype), ((27, 27), dtype)) < 10**6
 
 
+@pytest.mark.quick("A100")
 @pytest.mark.parametrize(
     "name", ["A100", "AGX Orin", "L4", "B200", "B300", "AGX Thor", "RTX 5090", "GB10"]
 )
-@pytest.mark.slow
 def test_other_supported_gpus(name):
     if not team.named_device(name).supported:
         pytest.skip("this JAX has no kernels for it")

@@ -73,6 +73,9 @@ def test_every_operation_has_a_call():
     assert names - {"explain"} | {"team.parallel_for", "team.parallel_reduce"} == set(CALLS)
 
 
+@pytest.mark.quick(
+    "conv_general_dilated-auto", "mask_padding-auto", "to_blocked-auto", "from_blocked-auto"
+)
 @pytest.mark.parametrize("how", ["auto", pytest.param("pallas", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", CALLS)
 def test_a_repeat_checks_traces_and_compiles_nothing(name, how):

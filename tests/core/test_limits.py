@@ -60,6 +60,7 @@ def test_the_program_does_not_grow_with_the_taps(f, shapes, options, how):
     assert long < 2 * short
 
 
+@pytest.mark.quick("eigvalsh")
 @compiles
 @pytest.mark.parametrize(
     ("f", "batch", "shapes", "dtype"),
@@ -96,6 +97,7 @@ class TestLongFilters:
         program = lowered(f, (2, 512, 512), (317, 317), mode="same", boundary="reflect")
         assert launches(program) == (2, False)  # The other is for the result.
 
+    @pytest.mark.quick("wrap")
     @pytest.mark.parametrize("mode", ["nearest", "reflect", "mirror", "wrap"])
     def test_that_route_gives_the_same_gradient(self, mode, monkeypatch):
         rng = np.random.default_rng(0)

@@ -21,7 +21,7 @@ def test_the_index_lists_every_notebook():
     assert NOTEBOOKS and all(f"({path.name})" in index for path in NOTEBOOKS)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @each_notebook
 def test_runs_on_the_cpu(path, tmp_path):
     """In an empty folder, as a copy would. The notebook asserts its own findings."""

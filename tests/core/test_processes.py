@@ -6,6 +6,8 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.helpers import ROOT
 
 ON_CPU = {**os.environ, "JAX_PLATFORMS": "cpu", "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}
@@ -48,12 +50,14 @@ def test_one_device_and_an_explicit_mesh_hit_the_persistent_cache(tmp_path):
     assert cache_events(programs, tmp_path) == ["hit", "hit"]
 
 
+@pytest.mark.exhaustive
 def test_a_cache_that_ignores_pointers_still_tells_divided_operations_apart(tmp_path):
     programs = "[on_mesh('Auto', boundary) for boundary in ('wrap', 'mirror', 'wrap')]"
     ignoring = {"JAX_REMOVE_CUSTOM_PARTITIONING_PTR_FROM_CACHE_KEY": "1"}
     assert cache_events(programs, tmp_path, **ignoring) == ["miss", "miss", "hit"]
 
 
+@pytest.mark.exhaustive
 def test_two_processes_on_loopback():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
@@ -71,6 +75,7 @@ def test_two_processes_on_loopback():
             assert process.returncode == 0
 
 
+@pytest.mark.exhaustive
 def test_the_older_partitioner():
     """In its own process, which a mistake in a callback would abort."""
     tests = "tests/core/test_sharding.py::test_a_batch_that_does_not_divide_evenly"

@@ -42,7 +42,6 @@ def value_and_gradient(name, operands, implementation):
     return value, pull_back(value)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 def test_types_are_kept_under_strict_promotion(name, implementation):
     """Traced only. What is lowered gets settings of its own, which the tests below run."""
@@ -54,7 +53,9 @@ def test_types_are_kept_under_strict_promotion(name, implementation):
         assert {x.dtype.name for x in results} == {dtype}
 
 
-@pytest.mark.slow
+@pytest.mark.quick(
+    "conv_transpose-auto", "conv_general_dilated-auto", "eigvalsh-auto", "logmh-auto"
+)
 @pytest.mark.parametrize("how", ["auto", pytest.param("pallas", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", CALLS)
 def test_no_step_of_a_clean_call_is_nan(name, how):
@@ -65,7 +66,9 @@ def test_no_step_of_a_clean_call_is_nan(name, how):
         jax.tree.map(assert_close, call(*operands, implementation=how), value)
 
 
-@pytest.mark.slow
+@pytest.mark.quick(
+    "interpret-conv", "interpret-conv_transpose", "interpret-mask_padding", "interpret-zero_pad"
+)
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_kernels_while_debugging(name, kernel_implementation):
     f = functools.partial(OPERATIONS[name], implementation=kernel_implementation)
@@ -91,7 +94,6 @@ CORNERS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", CORNERS)
 def test_no_unused_branch_is_nan(name):
     f, x = CORNERS[name]
@@ -111,6 +113,7 @@ def test_a_real_nan_is_reported_on_a_repeat():
         jgo.sqrtmh(-MATRICES)
 
 
+@pytest.mark.quick("interpret")
 def test_threads_make_their_first_calls_at_once(implementation):
     names, start = ["mask_padding", "convolve", "team.parallel_reduce"], threading.Barrier(4)
 

@@ -46,6 +46,12 @@ def check_stays_sharded(f, x, style, how):
         assert_close(result, values)
 
 
+@pytest.mark.quick(
+    "interpret-conv-auto",
+    "reference-conv_transpose-explicit",
+    "reference-mask_padding-shard_map",
+    "reference-zero_pad-auto",
+)
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_a_sharded_batch_and_its_gradient_need_no_collective(name, style, how):
@@ -88,7 +94,12 @@ COMPOSITES = {
 }
 
 
-@pytest.mark.slow
+@pytest.mark.quick(
+    "fft-auto-interpret",
+    "fftconvolve-explicit-reference",
+    "ragged-explicit-reference",
+    "blocked-explicit-reference",
+)
 @pytest.mark.parametrize(("style", "how"), [("auto", "interpret"), ("explicit", "reference")])
 @pytest.mark.parametrize("name", COMPOSITES)
 def test_nor_do_the_functions_built_on_the_primitives(name, style, how):
@@ -129,7 +140,14 @@ def shared_gradient(f):
     return lambda x, p: gradient_of(functools.partial(f, x))(p)
 
 
-@pytest.mark.parametrize("how", [pytest.param("interpret", marks=pytest.mark.slow), "reference"])
+@pytest.mark.quick(
+    "convolve-shard_map-reference",
+    "fft-auto-interpret",
+    "dense conv-explicit-reference",
+    "conv_transpose-auto-reference",
+    "powmh-shard_map-interpret",
+)
+@pytest.mark.parametrize("how", ["interpret", "reference"])
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("name", SHARING)
 def test_a_shared_operands_gradient_is_one_all_reduce(name, style, how):
@@ -154,6 +172,7 @@ def assert_gradients_of_smooth(results):
     jax.tree.map(assert_close, jax.device_get(results), jax.device_get(expected))
 
 
+@pytest.mark.quick("types2-spec2-None")
 @pytest.mark.parametrize(
     ("types", "spec", "manual"),
     [
@@ -182,6 +201,12 @@ def test_a_mesh_of_two_axes(types, spec, manual):
     assert_gradients_of_smooth(results)
 
 
+@pytest.mark.quick(
+    "interpret-float16-values0-4-auto",
+    "interpret-bfloat16-values1-1-auto",
+    "reference-float16-values0-4-explicit",
+    "reference-bfloat16-values1-1-auto",
+)
 @pytest.mark.parametrize("style", STYLES[:2])
 @pytest.mark.parametrize(
     ("dtype", "values", "total"),
@@ -245,6 +270,7 @@ def test_a_batch_that_does_not_divide_evenly():
     jax.tree.map(assert_close, jax.device_get(f(x)), jax.device_get(f(np.asarray(x))))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT])
 def test_a_filter_for_each_sample_is_sharded_with_it(axis_type):
     mesh, f = mesh_of(axis_type), jax.jit(both_gradients(jax.vmap(smooth)))
@@ -257,7 +283,7 @@ def test_a_filter_for_each_sample_is_sharded_with_it(axis_type):
     assert not collectives(compiled)
 
 
-@pytest.mark.slow
+@pytest.mark.quick("interpret-conv-AxisType.Auto", "reference-conv_transpose-AxisType.Explicit")
 @pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT])
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_sharding_along_an_axis_that_an_operation_works_on(name, axis_type, how):
@@ -293,6 +319,7 @@ def test_an_explicit_mesh_needs_no_devices_to_lower_the_kernels():
         assert launches(jax.jit(f).trace(x, TAPS).lower(lowering_platforms=("cuda",)))[0] == 3
 
 
+@pytest.mark.quick("interpret-auto")
 @pytest.mark.parametrize("style", STYLES)
 def test_a_sharded_export_round_trips(style, how):
     mesh = mesh_of(EXPLICIT if style == "explicit" else AUTO)
@@ -326,6 +353,7 @@ def test_explain_plans_for_a_shard_where_it_knows_its_size():
         assert found.reason.startswith(reason)
 
 
+@pytest.mark.quick("spec1")
 @pytest.mark.parametrize(
     "spec", [PartitionSpec("a"), PartitionSpec("a", "b"), PartitionSpec(None, "b")]
 )
@@ -345,8 +373,8 @@ def test_plain_arguments_for_each_matrix_of_an_explicitly_sharded_batch():
         assert_close(jax.jit(gradient_of(f))(jax.device_put(X, PartitionSpec("batch"))), expected)
 
 
+@pytest.mark.quick("spec1")
 @pytest.mark.parametrize("spec", [PartitionSpec("batch"), PartitionSpec()])
-@pytest.mark.slow
 def test_a_large_generalised_problem_on_an_explicit_mesh(spec):
     a, b = positive_definite(np.random.default_rng(0), (2, 4, 17, 17), "float32")
 

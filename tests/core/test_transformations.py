@@ -17,6 +17,9 @@ def operation(request):
     return OPERATIONS[request.param]
 
 
+@pytest.mark.quick(
+    "conv-interpret", "conv_transpose-reference", "mask_padding-reference", "zero_pad-reference"
+)
 def test_scan_and_remat_under_grad(operation, implementation):
     f = functools.partial(operation, implementation=implementation)
 

@@ -74,8 +74,13 @@ CASES = {
 }
 
 
+@pytest.mark.quick(
+    "reference-uint8 into int32",
+    "reference-no TF32",
+    "reference-NaN meets a zero tap",
+    "interpret-NaN fill",
+)
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.slow
 def test_convolve(name, any_implementation):
     x, kernel, options, expected = CASES[name]
     assert_same(
@@ -88,7 +93,7 @@ def test_the_centre_of_an_even_correlation(any_implementation):
     assert_same(result, np.int32([10, 21, 32, 43]))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_filter_as_large_as_the_image(implementation):
     ones = np.ones((300, 300), np.float32)
     overlap = np.minimum(np.arange(1, 600), np.arange(599, 0, -1))

@@ -30,6 +30,7 @@ CASES = {
 }
 
 
+@pytest.mark.quick("zero weights", "overlap, few taps")
 @pytest.mark.parametrize("name", CASES)
 def test_it_compiles(name):
     f, operands, launches = CASES[name]

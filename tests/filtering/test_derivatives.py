@@ -38,8 +38,8 @@ def check_gradients(shape, taps, options, implementation):
     )
 
 
+@pytest.mark.quick("reference-1", "reference-3", "reference-4", "interpret-0")
 @pytest.mark.parametrize("seed", range(6))
-@pytest.mark.slow
 def test_gradients_over_random_geometry(seed, implementation):
     check_gradients(
         *filter_oracle.random_geometry(np.random.default_rng(seed), largest=5), implementation
@@ -88,12 +88,12 @@ def test_the_gradient_of_a_vmap_sums_over_what_was_shared(in_axes, implementatio
     assert_same(dkernel, transposed(lambda e: loop(x, e), kernel, cotangent))
 
 
+@pytest.mark.quick("options0-complex128-complex128", "options1-float64-float64")
 @pytest.mark.parametrize(
     ("data", "filter"),
     [("float64", "float64"), ("complex128", "complex128"), ("float64", "complex128")],
 )
 @pytest.mark.parametrize("options", [{"boundary": "reflect"}, {"fill_value": 1.5}])
-@pytest.mark.slow
 def test_second_derivatives_match_finite_differences(data, filter, options, x64):
     rng = np.random.default_rng(0)
     operands = random(rng, (2, 6), data), random(rng, (4,), filter)
@@ -128,12 +128,17 @@ def test_gradients_have_their_operands_types():
     )
 
 
+@pytest.mark.quick(
+    "reference-shape1-taps1",
+    "reference-shape2-taps2",
+    "reference-shape3-taps3",
+    "interpret-shape0-taps0",
+)
 @pytest.mark.parametrize(
     ("shape", "taps"),
     [((100,), (40,)), ((100,), (60,)), ((9, 12), (7, 10)), ((30_100,), (30_011,))],
 )
 @pytest.mark.races
-@pytest.mark.slow
 def test_nan_in_a_cotangent_reaches_only_its_window(shape, taps, implementation):
     x, kernel = np.ones(shape, np.float32), np.ones(taps, np.float32)
     cotangent = np.ones(np.subtract(shape, taps) + 1, np.float32)

@@ -37,6 +37,7 @@ def test_every_mode_and_boundary(mode, boundary, _):
     np.testing.assert_allclose(result, expected, atol=2e-5, strict=True)
 
 
+@pytest.mark.quick("0", "8", "10", "19")
 @pytest.mark.parametrize("seed", range(20))
 def test_random_geometry_and_both_gradients(seed, x64):
     rng = np.random.default_rng(seed)

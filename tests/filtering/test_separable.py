@@ -18,10 +18,9 @@ from tests.support import filter_oracle
 from tests.support.helpers import assert_same, run, whole_numbers
 
 
+@pytest.mark.quick("interpret-0", "interpret-2", "interpret-3", "interpret-9")
 @pytest.mark.races
-@pytest.mark.parametrize(
-    "seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 12))]
-)
+@pytest.mark.parametrize("seed", range(12))
 def test_random_tilings(seed, target, monkeypatch):
     if seed % 3 == 0:
         monkeypatch.setattr(team, "index_type", lambda *_: np.dtype(np.int64))

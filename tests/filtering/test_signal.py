@@ -20,6 +20,7 @@ def operands(rng, rank, mode, dtype):
     return [x + 1j * whole_numbers(rng, x.shape) if dtype == "complex64" else x for x in arrays]
 
 
+@pytest.mark.quick("reference-correlate-full", "interpret-convolve-same")
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", ["convolve", "correlate"])
 def test_any_rank(name, mode, implementation):
@@ -30,6 +31,12 @@ def test_any_rank(name, mode, implementation):
         assert_same(result, getattr(scipy.signal, name)(a, b, mode, method="direct"))
 
 
+@pytest.mark.quick(
+    "reference-convolve2d-full",
+    "reference-correlate2d-valid",
+    "interpret-convolve2d-full",
+    "interpret-convolve2d-same",
+)
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", ["convolve2d", "correlate2d"])
 def test_matrices(name, mode, implementation):

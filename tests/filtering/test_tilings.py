@@ -36,10 +36,9 @@ def random_tiling(rng, problem, in_pieces):
     return Tiling(problem, 128, run_axis, run, chunk, *threads, tuple(piece), padding - 1, splits)
 
 
+@pytest.mark.quick("interpret-tiled-0", "interpret-global-7")
 @pytest.mark.races
-@pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 9))]
-)
+@pytest.mark.parametrize("seed", range(9))
 @pytest.mark.parametrize("kernel", [tiled, global_memory], ids=["tiled", "global"])
 def test_random_tilings(kernel, seed, target, monkeypatch):
     if seed % 3 == 0:

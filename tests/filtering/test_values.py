@@ -13,8 +13,8 @@ from tests.support.filter_oracle import BOUNDARIES, MODES
 from tests.support.helpers import assert_same, random, run, whole_numbers
 
 
+@pytest.mark.quick("reference-10", "reference-11", "reference-12", "interpret-5")
 @pytest.mark.parametrize("seed", range(14))
-@pytest.mark.slow
 def test_random_geometry(seed, implementation):
     rng = np.random.default_rng(seed)
     shape, taps, options = filter_oracle.random_geometry(rng)
@@ -32,9 +32,9 @@ def test_centring_flipping_and_conjugation_are_scipys(name, mode):
     np.testing.assert_allclose(getattr(jgo, name)(x, kernel, mode), expected, atol=1e-5)
 
 
+@pytest.mark.quick("reference-constant", "reference-mirror", "reference-wrap", "interpret-nearest")
 @pytest.mark.parametrize("boundary", BOUNDARIES)
 @pytest.mark.races
-@pytest.mark.slow
 def test_boundaries_are_scipys_over_several_tiles(boundary, implementation):
     rng = np.random.default_rng(0)
     x, kernel = whole_numbers(rng, (70, 301)), whole_numbers(rng, (5, 3))
@@ -50,8 +50,8 @@ def test_boundaries_are_scipys_over_several_tiles(boundary, implementation):
     assert_same(result, scipy.ndimage.correlate(x, kernel, mode=boundary, cval=2))
 
 
+@pytest.mark.quick("reference-reflect", "reference-wrap", "interpret-nearest")
 @pytest.mark.parametrize("boundary", list(BOUNDARIES)[1:])
-@pytest.mark.slow
 def test_a_boundary_extends_as_far_as_the_filter_needs(boundary, implementation):
     rng = np.random.default_rng(0)
     x, kernel = whole_numbers(rng, (1, 2, 3)), whole_numbers(rng, (3, 7, 14))
@@ -59,6 +59,12 @@ def test_a_boundary_extends_as_far_as_the_filter_needs(boundary, implementation)
     assert_same(result, filter_oracle.correlate(x, kernel, boundary=boundary))
 
 
+@pytest.mark.quick(
+    "reference-int8-uint8-None-int16",
+    "reference-uint32-int8-int64-int64",
+    "reference-bfloat16-bfloat16-float32-float32",
+    "interpret-float64-float64-float16-float16",
+)
 @pytest.mark.parametrize(
     ("data", "filter", "preferred", "result"),
     [
@@ -73,7 +79,6 @@ def test_a_boundary_extends_as_far_as_the_filter_needs(boundary, implementation)
         ("float64", "float64", "float16", "float16"),
     ],
 )
-@pytest.mark.slow
 def test_types(data, filter, preferred, result, implementation, x64):
     rng = np.random.default_rng(0)
     x, kernel = random(rng, (9, 37), data), random(rng, (2, 3), filter)

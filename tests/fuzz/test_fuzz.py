@@ -14,6 +14,7 @@ from tests.fuzz import case, compare, pool, runner
 SEEDS = 2, 7, 10, 17, 22, 23, 25, 26, 30, 41, 44, 53
 
 
+@pytest.mark.quick("interpret-2", "interpret-10", "interpret-23")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_case_passes(seed, kernel_implementation):
     *_, outcome = case.attempt(seed, kernel_implementation)
@@ -88,6 +89,7 @@ def prepare_to_misbehave(_):
     return misbehave
 
 
+@pytest.mark.exhaustive
 def test_the_run_outlives_a_crash_and_a_hang(monkeypatch, capsys):
     monkeypatch.setattr(runner, "_prepare", prepare_to_misbehave)
     monkeypatch.setattr(runner, "_share_the_machine", lambda: None)

@@ -43,7 +43,7 @@ def cases():
             races = [pytest.mark.races] if n in RACE_CHECKED else []
             yield pytest.param(n, dtype, "pallas", marks=[pytest.mark.gpu, *races])
     for n, dtype in INTERPRETED:
-        yield pytest.param(n, dtype, "interpret", marks=[pytest.mark.slow] if 3 < n < 33 else [])
+        yield pytest.param(n, dtype, "interpret")
         yield pytest.param(n, dtype, "reference")
 
 
@@ -62,12 +62,27 @@ def check_accuracy(a, w, v):
     assert (largest & (v.real > 0) & (v.imag == 0)).any(-2).all()
 
 
+@pytest.mark.quick(
+    "1-complex64-interpret",
+    "2-float64-reference",
+    "3-complex128-reference",
+    "5-float32-reference",
+    "9-complex128-interpret",
+)
 @pytest.mark.parametrize(("n", "dtype", "how"), list(cases()))
 def test_accuracy(n, dtype, how, x64):
     a = hard_batch(n, dtype)
     check_accuracy(a, *run(jgo.eigh, a, implementation=how))
 
 
+@pytest.mark.quick(
+    "1-complex64-interpret",
+    "2-float64-reference",
+    "5-float32-reference",
+    "33-float32-interpret",
+    "9-complex128-interpret",
+    "9-complex128-reference",
+)
 @pytest.mark.parametrize(("n", "dtype", "how"), list(cases()))
 def test_eigvalsh_agrees_with_numpy(n, dtype, how, x64):
     a = hard_batch(n, dtype)
@@ -77,7 +92,7 @@ def test_eigvalsh_agrees_with_numpy(n, dtype, how, x64):
     assert (abs(w - expected) <= bound).all() and (w[:, 1:] >= w[:, :-1]).all()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_bisection_at_a_value_that_many_blocks_share(kernel_implementation):
     """Its determinants shrink fastest there."""
     rng = np.random.default_rng(0)
@@ -88,8 +103,8 @@ def test_bisection_at_a_value_that_many_blocks_share(kernel_implementation):
     np.testing.assert_allclose(w, np.linalg.eigvalsh(np.float64(a)), atol=1e-5)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.races
-@pytest.mark.slow
 def test_teams_take_turns_in_a_workspace(target):
     a = hard_batch(21, "float32")[::12]
     chosen = plan.team_plan(target.device, len(a), 21, a.dtype, vectors=True)
@@ -99,7 +114,7 @@ def test_teams_take_turns_in_a_workspace(target):
     check_accuracy(a, *jax.device_get(solve(a)))
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_matrix_that_does_not_converge_gets_nan(target, monkeypatch):
     monkeypatch.setattr(ql, "MOST_SWEEPS_PER_VALUE", 0)
     a = np.float32([np.eye(12, k=1), np.eye(12)])
@@ -125,7 +140,7 @@ def test_the_reference_takes_a_long_batch_in_parts(monkeypatch):
     check_accuracy(a, *run(jgo.eigh, a, implementation="reference"))
 
 
-@pytest.mark.slow
+@pytest.mark.quick("reference")
 def test_ones_just_past_a_size_class(any_implementation):
     w = run(jgo.eigvalsh, np.ones((33, 33)), implementation=any_implementation)
     np.testing.assert_allclose(w, [0] * 32 + [33], atol=1e-4)
@@ -142,6 +157,7 @@ def test_signs_and_extreme_scale(any_implementation):
     assert np.isfinite(w).all() and np.isfinite(v).all()
 
 
+@pytest.mark.quick("reference-None", "reference-L", "reference-U", "interpret-None")
 @pytest.mark.parametrize("uplo", [None, "L", "U"])
 def test_the_other_triangle_is_never_read(uplo, any_implementation):
     a = np.float32([[[2, junk], [1, 2]] for junk in (99, np.nan, 3e38)])
@@ -150,11 +166,12 @@ def test_the_other_triangle_is_never_read(uplo, any_implementation):
     np.testing.assert_allclose(w, [[1, 3]] * 3, rtol=1e-6)
 
 
+@pytest.mark.quick("4-reference", "4-interpret")
 @pytest.mark.parametrize(
     ("n", "how"),
     [
         *itertools.product([4], ["auto", "reference", "interpret"]),
-        pytest.param(13, "interpret", marks=pytest.mark.slow),
+        (13, "interpret"),
         *(pytest.param(n, "pallas", marks=pytest.mark.gpu) for n in (4, 13, 33, 80, 240)),
     ],
 )

@@ -16,6 +16,7 @@ def pushforward(a, da, **options):
     return jax.jvp(functools.partial(jgo.eigh, **options), (a,), (da,))[1]
 
 
+@pytest.mark.quick("3-float64-options0")
 @pytest.mark.parametrize(
     ("n", "dtype", "options"),
     [
@@ -24,7 +25,6 @@ def pushforward(a, da, **options):
         (3, "complex128", {"symmetrize_input": False}),
     ],
 )
-@pytest.mark.slow
 def test_second_derivatives_match_finite_differences(n, dtype, options, x64):
     a = random(np.random.default_rng(0), (2, n, n), dtype)
     check_grads(jax.jit(functools.partial(jgo.eigh, **options)), (a,), order=2, eps=1e-6)
@@ -38,6 +38,7 @@ def test_a_simple_vector_among_repeated_values(any_implementation):
     assert np.isfinite(dv).all() and not dw.any()
 
 
+@pytest.mark.exhaustive
 def test_a_simple_vector_keeps_its_true_higher_derivatives(x64):
     a, da = np.diag([4.0, 1, 1]), np.array([[1.0, 2, 3], [2, -1, 5], [3, 5, 2]])
 
@@ -88,7 +89,7 @@ def test_a_tie_for_the_largest_entry(any_implementation):
     assert pivots.any(-2).all() and abs(dv.imag[pivots]).max() < 1e-4
 
 
-@pytest.mark.slow
+@pytest.mark.quick("9-float64")
 @pytest.mark.parametrize(("n", "dtype"), [(3, "complex128"), (9, "float64")])
 def test_generalised_derivatives_match_finite_differences(n, dtype, x64):
     a, b = positive_definite(np.random.default_rng(0), (2, 2, n, n), dtype)
@@ -96,6 +97,7 @@ def test_generalised_derivatives_match_finite_differences(n, dtype, x64):
     check_grads(f, (a, b[0]), order=2, modes=["rev"], eps=1e-6)
 
 
+@pytest.mark.quick("False")
 @pytest.mark.parametrize("generalised", [False, True])
 def test_nan_in_padding_reaches_no_gradient(generalised):
     a, sizes = ragged(positive_definite(np.random.default_rng(0), (4, 3, 3), "complex64"))

@@ -16,12 +16,13 @@ def on_gpu(*case):
     )
 
 
+@pytest.mark.quick("13-complex64-U-reference")
 @pytest.mark.parametrize(
     ("n", "dtype", "uplo", "how"),
     [
         (13, "complex64", "U", "reference"),
         (3, "complex64", "U", "interpret"),
-        pytest.param(10, "complex64", "L", "interpret", marks=pytest.mark.slow),
+        (10, "complex64", "L", "interpret"),
         on_gpu(6, "float32", "L"),
         on_gpu(5, "complex128", "U"),
         on_gpu(16, "float32", "U"),

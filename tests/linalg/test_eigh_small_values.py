@@ -12,7 +12,7 @@ from tests.support.matrices import positive_definite
 
 def on_kernels(interpreted, on_gpu):
     for case in interpreted:
-        yield pytest.param(*case, "interpret", marks=pytest.mark.slow)
+        yield pytest.param(*case, "interpret")
     for case in *interpreted, *on_gpu:
         yield pytest.param(*case, "pallas", marks=pytest.mark.gpu)
 
@@ -31,7 +31,7 @@ def test_a_small_block_beside_a_large_value(any_implementation):
     np.testing.assert_allclose(w, [1, 3, 5e7], rtol=1e-6)
 
 
-@pytest.mark.slow
+@pytest.mark.quick("reference")
 def test_a_diagonal_matrix_is_exact(any_implementation):
     values = np.float32([*range(1, 40), 1e10])
     rng = np.random.default_rng(0)
@@ -48,6 +48,7 @@ def values_by_inverting(a):
     return np.where(direct > np.sqrt(direct[:, -1:] * inverse[:, :1]), direct, inverse)
 
 
+@pytest.mark.quick("4-complex64-interpret")
 @pytest.mark.parametrize(
     ("n", "dtype", "how"),
     list(
@@ -69,6 +70,7 @@ def test_badly_scaled_features_keep_every_value(n, dtype, how):
         np.testing.assert_allclose(w, expected, rtol=(8 + n) * np.finfo(dtype).eps)
 
 
+@pytest.mark.quick("5-float32-interpret")
 @pytest.mark.parametrize(
     ("n", "dtype", "how"),
     list(
@@ -104,6 +106,7 @@ def test_each_block_is_as_accurate_as_alone(n, dtype, how, x64):
     assert (abs(widened(a) @ v - v * w[:, None]) <= bounds[:, None]).all()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("n", "how"), list(on_kernels([(31,)], [(13,), (16,), (64,), (100,), (240,)]))
 )

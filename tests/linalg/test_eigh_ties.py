@@ -58,14 +58,15 @@ def hermitian_noise(rng, shape, dtype="float32"):
     return noise + noise.conj().mT
 
 
-def sizes_and_implementations(quick, large):
-    for n in *quick, *large:
-        yield pytest.param(n, "reference", marks=[pytest.mark.slow] if n in large else [])
+def sizes_and_implementations(*sizes):
+    for n in sizes:
+        yield pytest.param(n, "reference")
         yield pytest.param(n, "pallas", marks=pytest.mark.gpu)
-    yield pytest.param(quick[0], "interpret")
+    yield pytest.param(sizes[0], "interpret")
 
 
-@pytest.mark.parametrize(("n", "how"), list(sizes_and_implementations([3, 64], [16, 256])))
+@pytest.mark.quick("64-reference")
+@pytest.mark.parametrize(("n", "how"), list(sizes_and_implementations(3, 64, 16, 256)))
 def test_distinct_values_have_the_derivatives_of_stock_jax(n, how):
     rng = np.random.default_rng(n)
     a = np.float32(np.concatenate([close_valued(rng, n, kind, 2) for kind in CLOSE_VALUED]))
@@ -95,7 +96,8 @@ def test_distinct_values_have_the_derivatives_of_stock_jax(n, how):
     assert (our_errors < 20 * stock_errors + 1e-5).all()
 
 
-@pytest.mark.parametrize(("n", "how"), list(sizes_and_implementations([3], [16, 64, 256])))
+@pytest.mark.quick("3-interpret")
+@pytest.mark.parametrize(("n", "how"), list(sizes_and_implementations(3, 16, 64, 256)))
 def test_distinct_values_of_a_generalised_problem(n, how):
     rng = np.random.default_rng(n)
     a = np.concatenate([close_valued(rng, n, kind, 2) for kind in CLOSE_VALUED])
@@ -137,6 +139,7 @@ def test_small_distinct_values_beside_a_large_one(any_implementation):
     np.testing.assert_allclose(results, [1, -2], rtol=1e-5)
 
 
+@pytest.mark.quick("reference-None", "interpret-1e-06")
 @pytest.mark.parametrize("repeated_within", [None, 1e-6])
 def test_no_false_derivative_at_repeated_values(repeated_within, implementation):
     def derivatives(a, **how):
@@ -157,6 +160,7 @@ def test_no_false_derivative_at_repeated_values(repeated_within, implementation)
     assert (np.isfinite(results) if repeated_within else np.isnan(results)).all()
 
 
+@pytest.mark.quick("interpret")
 def test_what_stays_finite_at_repeated_values(any_implementation):
     def derivatives(a, **how):
         return (
@@ -222,13 +226,14 @@ def test_a_projector_whose_products_are_in_tf32(n):
     assert errors(result, expected).max() < 0.05
 
 
+@pytest.mark.quick("reference-values1-float32", "interpret-values1-float32")
 @pytest.mark.parametrize(
     ("values", "dtype"),
     [
         ((0, 0, 1), "float32"),
         ((1, 1, 100), "float32"),
-        pytest.param((0, 0, 0, 0, 1, 2, 3, 4), "float32", marks=pytest.mark.slow),
-        pytest.param((1, 1, 3), "complex64", marks=pytest.mark.slow),
+        ((0, 0, 0, 0, 1, 2, 3, 4), "float32"),
+        ((1, 1, 3), "complex64"),
     ],
 )
 def test_rotated_repeated_values(values, dtype, implementation):
@@ -269,7 +274,6 @@ def test_a_projector_on_values_that_are_merely_close():
     )
 
 
-@pytest.mark.slow
 def test_a_projectors_second_derivative_where_no_value_is_repeated(x64):
     rng = np.random.default_rng(0)
     a, da, weights = hermitian_noise(rng, (3, 4, 4), "complex128")
@@ -289,7 +293,7 @@ def test_a_singular_covariance_has_gradients():
     )
 
 
-@pytest.mark.slow
+@pytest.mark.quick("jacfwd")
 @pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
 def test_a_simple_vector_of_a_generalised_problem_with_repeated_values(outer, x64):
     rng = np.random.default_rng(0)
@@ -304,7 +308,6 @@ def test_a_simple_vector_of_a_generalised_problem_with_repeated_values(outer, x6
     np.testing.assert_allclose(jax.jit(outer(jax.jacrev(top)))(0.0), expected, rtol=1e-4)
 
 
-@pytest.mark.slow
 def test_repeated_values_of_an_ill_conditioned_generalised_problem():
     rng = np.random.default_rng(0)
     basis = rng.standard_normal((500, 3, 3))

@@ -27,7 +27,6 @@ def test_the_second_derivative_at_repeated_values(e, expected, any_implementatio
     np.testing.assert_allclose(result, expected, rtol=1e-6)
 
 
-@pytest.mark.slow
 def test_the_third_derivative_at_repeated_values(x64):
     rng = np.random.default_rng(0)
     a, e = positive_and_repeated(rng, "complex128"), positive_definite(rng, (4, 4), "complex128")
@@ -42,7 +41,6 @@ def test_the_third_derivative_at_repeated_values(x64):
     np.testing.assert_allclose(third, expected.imag, atol=1e-10 * abs(expected).max())
 
 
-@pytest.mark.slow
 def test_mixed_derivatives_match_finite_differences(x64):
     a = positive_and_repeated(np.random.default_rng(0), "complex128")
 
@@ -54,7 +52,6 @@ def test_mixed_derivatives_match_finite_differences(x64):
     )
 
 
-@pytest.mark.slow
 def test_derivatives_in_arguments_and_in_captured_arrays(x64):
     a = positive_and_repeated(np.random.default_rng(0), "float64")
 

@@ -35,6 +35,12 @@ def test_the_arguments_are_scipys(name):
     assert [(p.name, p.kind, p.default) for p in ours.values()][: len(shared)] == shared
 
 
+@pytest.mark.quick(
+    "reference-convolve1d",
+    "reference-laplace",
+    "reference-uniform_filter1d",
+    "interpret-uniform_filter",
+)
 @pytest.mark.parametrize("name", jgo.ndimage.__all__)
 def test_random_arguments(name, implementation):
     for seed in range(1 if implementation == "interpret" else 6):
@@ -43,6 +49,12 @@ def test_random_arguments(name, implementation):
         assert_close(*both(name, random(rng, shape, "float32"), implementation, **options))
 
 
+@pytest.mark.quick(
+    "reference-convolve1d",
+    "reference-laplace",
+    "reference-uniform_filter1d",
+    "interpret-correlate1d",
+)
 @pytest.mark.parametrize("name", [n for n in jgo.ndimage.__all__ if "gaussian" not in n])
 def test_integers_are_exact_and_wrap_around(name, implementation):
     types = [
@@ -62,6 +74,14 @@ def test_integers_are_exact_and_wrap_around(name, implementation):
         )
 
 
+@pytest.mark.quick(
+    "float64-convolve1d",
+    "float64-laplace",
+    "float64-uniform_filter",
+    "complex64-convolve",
+    "complex64-laplace",
+    "complex64-uniform_filter1d",
+)
 @pytest.mark.parametrize("name", jgo.ndimage.__all__)
 @pytest.mark.parametrize("dtype", ["float64", "complex64"])
 def test_wide_and_complex_images(name, dtype, x64):
@@ -89,6 +109,7 @@ def test_the_mean_of_ones_is_one(any_implementation):
     )
 
 
+@pytest.mark.quick("reference-int32", "interpret-uint32")
 @pytest.mark.parametrize("dtype", ["int32", "uint32"])
 def test_means_of_wide_integers_do_not_overflow(dtype, implementation):
     x = random(np.random.default_rng(0), (9, 11), dtype)
@@ -114,6 +135,12 @@ def test_fractional_weights_truncate_and_wrap_as_in_scipy(implementation):
     assert_same(*both("correlate1d", x, implementation, weights=[0.25, -1.5, 0.5]))
 
 
+@pytest.mark.quick(
+    "reference-uint8-float32",
+    "reference-bfloat16-bfloat16",
+    "reference-float16-float16",
+    "interpret-bfloat16-bfloat16",
+)
 @pytest.mark.parametrize(
     ("dtype", "output"), [("uint8", "float32"), ("bfloat16",) * 2, ("float16",) * 2]
 )
@@ -137,6 +164,7 @@ def test_a_nan_reaches_exactly_its_windows(name, implementation):
     assert_same(np.isnan(result), scipy.ndimage.maximum_filter(np.isnan(x), 3))
 
 
+@pytest.mark.quick("reference-constant", "reference-reflect", "reference-wrap", "interpret-mirror")
 @pytest.mark.parametrize("mode", filter_oracle.BOUNDARIES)
 def test_a_filter_much_longer_than_the_data_follows_numpy_pad(mode, implementation):
     x = random(np.random.default_rng(0), (3, 2), "float32")
@@ -188,6 +216,7 @@ def test_derivatives_in_sigma(implementation, x64):
     np.testing.assert_allclose(run(gradient, sigma, implementation=implementation), expected, 1e-6)
 
 
+@pytest.mark.quick("reference-mode2", "interpret-mode1")
 @pytest.mark.parametrize("mode", ["reflect", ("wrap", "constant"), ("nearest", "mirror")])
 def test_the_gradient_is_the_transpose_of_scipys_filter(mode, implementation):
     y = random(np.random.default_rng(0), (12, 7), "float32")
@@ -202,6 +231,7 @@ def test_the_gradient_is_the_transpose_of_scipys_filter(mode, implementation):
     assert_close(result, expected.reshape(y.shape).astype(np.float32))
 
 
+@pytest.mark.quick("reference")
 def test_vmap_over_sigma_with_a_shared_image(implementation):
     x, sigmas = random(np.random.default_rng(0), (9, 11), "float32"), np.float32([0.5, 1, 2])
 
@@ -218,6 +248,7 @@ def test_vmap_over_sigma_with_a_shared_image(implementation):
     assert_close(gradient, sum(smooth(smooth(x, s), s) for s in sigmas))  # It is symmetric.
 
 
+@pytest.mark.exhaustive
 def test_second_derivatives_in_the_image_and_sigma_together(x64):
     def f(x, sigma):
         return jgo.ndimage.gaussian_filter(jnp.asarray(x), sigma, radius=2, mode="mirror")

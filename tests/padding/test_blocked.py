@@ -126,6 +126,7 @@ def test_conversions_keep_every_bit(seed, x64):
     assert_same(bytes_of(jgo.to_blocked(x, layout)), bytes_of(zero_padded(y, layout)))
 
 
+@pytest.mark.quick("reference-1", "reference-6", "reference-17", "interpret-13")
 @pytest.mark.races
 @pytest.mark.parametrize("seed", range(2 * len(DTYPES)))
 def test_zero_pad_on_random_layouts(seed, implementation, x64):

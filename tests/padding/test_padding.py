@@ -16,6 +16,12 @@ def masked(x, lengths, axis, fill=0):
     return x
 
 
+@pytest.mark.quick(
+    "reference-shape3-1-2-float32",
+    "reference-shape4-2-2-complex64",
+    "reference-shape7-1-1-float8_e4m3fn",
+    "interpret-shape5-0-0-complex128",
+)
 @pytest.mark.races
 @pytest.mark.parametrize(
     ("shape", "prefix", "axis", "dtype"),
@@ -30,7 +36,6 @@ def masked(x, lengths, axis, fill=0):
         ((4, 37), 1, 1, "float8_e4m3fn"),
     ],
 )
-@pytest.mark.slow
 def test_shapes_and_types(shape, prefix, axis, dtype, implementation, x64):
     rng = np.random.default_rng(0)
     x, lengths = random(rng, shape, dtype), rng.integers(-2, shape[axis] + 3, shape[:prefix])

@@ -38,6 +38,7 @@ def total(x, axis):
     return x.sum(axis, x.dtype, keepdims=True)
 
 
+@pytest.mark.quick("interpret-1-1", "interpret-1-32", "interpret-3-4", "interpret-100-2")
 @shapes
 def test_team_collectives_count_each_threads_first_lane(threads, lanes, kernel_implementation):
     def f(member, x):
@@ -105,6 +106,7 @@ def test_collectives_of_arrays(threads, lanes, size, kernel_implementation):
     check(f, expect, numbers(threads, lanes, size), threads, lanes, kernel_implementation)
 
 
+@pytest.mark.quick("interpret-bool", "interpret-int8", "interpret-uint16")
 @pytest.mark.parametrize(
     "dtype", ["bool", "int8", "uint16", "int64", "bfloat16", "float16", "float64", "complex128"]
 )
@@ -127,6 +129,7 @@ def test_collectives_of_every_type(dtype, kernel_implementation, x64):
     check(f, expect, x, threads, lanes, kernel_implementation)
 
 
+@pytest.mark.quick("interpret-shuffled-1-2", "interpret-shuffled-24-8", "interpret-in memory-37-1")
 @some_shapes
 @pytest.mark.parametrize("padding", [0, 9], ids=["shuffled", "in memory"])
 def test_all_lanes_agree_on_a_tie_and_it_goes_to_the_first(
@@ -148,6 +151,7 @@ def test_all_lanes_agree_on_a_tie_and_it_goes_to_the_first(
     check(f, expect, numbers(threads, lanes) % 3, threads, lanes, kernel_implementation)
 
 
+@pytest.mark.quick("interpret-1-2", "interpret-24-8")
 @some_shapes
 def test_nested_ranges_of_uneven_lengths(threads, lanes, kernel_implementation):
     """Threads of one warp take different numbers of turns, and join their lanes in each."""

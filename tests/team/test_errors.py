@@ -51,7 +51,7 @@ def four(member, x):
 def test_a_function_that_a_lane_cannot_run_is_named_with_its_line(value, message):
     with pytest.raises(TypeError, match=message) as caught:
         trace(storing(value))
-    assert f"test_team_errors.py:{value.__code__.co_firstlineno}" in str(caught.value)
+    assert f"test_errors.py:{value.__code__.co_firstlineno}" in str(caught.value)
 
 
 def only_in(rank, action):

@@ -57,6 +57,7 @@ BINARY = (
 )
 
 
+@pytest.mark.quick("interpret-float16")
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_functions_of_floats_against_numpy(dtype, kernel_implementation):
     rng = np.random.default_rng(0)
@@ -91,6 +92,7 @@ def comparisons(a, b):
     return a == b, a != b, a < b, a <= b, a > b, a >= b, jnp.minimum(a, b), jnp.maximum(a, b)
 
 
+@pytest.mark.quick("interpret-uint32")
 @pytest.mark.parametrize("dtype", INTEGERS)
 def test_integers_wrap_divide_and_shift_as_in_xla(dtype, kernel_implementation):
     rng, info = np.random.default_rng(0), np.iinfo(dtype)
@@ -122,6 +124,7 @@ def test_integers_wrap_divide_and_shift_as_in_xla(dtype, kernel_implementation):
     assert_as_outside(f, a, b, implementation=kernel_implementation)
 
 
+@pytest.mark.quick("interpret-float32", "interpret-float64")
 @pytest.mark.parametrize("dtype", ["bool", *FLOATS])
 def test_comparisons(dtype, kernel_implementation):
     rng = np.random.default_rng(0)
@@ -142,6 +145,7 @@ def test_comparisons(dtype, kernel_implementation):
     )
 
 
+@pytest.mark.quick("interpret-float16", "interpret-float32")
 @pytest.mark.parametrize("source", ["bool", "int8", "uint16", "int32", "uint64", *FLOATS])
 def test_conversions(source, kernel_implementation):
     x = random(np.random.default_rng(0), LANES, source)
@@ -155,6 +159,7 @@ def test_conversions(source, kernel_implementation):
     assert_as_outside(f, x, implementation=kernel_implementation)
 
 
+@pytest.mark.quick("interpret-complex64")
 @pytest.mark.parametrize("dtype", ["complex64", "complex128"])
 def test_complex_numbers_against_numpy(dtype, kernel_implementation):
     def f(a, b, numbers=jnp):

@@ -19,6 +19,7 @@ def element(member, x):
     return member.load(x, thread_index(member))
 
 
+@pytest.mark.quick("interpret-1-1")
 @races
 @pytest.mark.parametrize(
     ("league", "threads"), [(1, 1), (1, 1024), (7, 33), (300, 128), (2 * PARTIAL_RESULTS + 5, 3)]

@@ -56,6 +56,7 @@ def test_matvec(shape, kernel_implementation):
     )
 
 
+@pytest.mark.quick("interpret-1")
 @pytest.mark.parametrize("size", [1, 5000])
 def test_argmin_with_ties_and_nan(size, kernel_implementation):
     x = np.random.default_rng(0).integers(1, 300, size).astype(np.float32)

@@ -1,7 +1,7 @@
 """Chooses between direct sums and the FFT, by models of their times in microseconds.
 
-The kernels' time is their planner's estimate. The constants here, for XLA's FFT and the reference,
-are fitted to timings on an H100, and on two cores of an x86 CPU.
+The kernels' time is their planner's estimate. The constants here are fitted to timings: of XLA's
+FFT on an H200, of the reference on an H100, and of both on two cores of an x86 CPU.
 """
 
 import math
@@ -27,7 +27,7 @@ def _fft_time(on_cpu: bool, transformed_bytes: int, lengths: Sequence[int]) -> f
     # A transform that outgrows shared memory makes more trips, and so does an awkward length.
     several, long = len(lengths) > 1, max(lengths) > 2**14
     awkward = max((n for n in lengths if n & (n - 1)), default=0)
-    per_byte = (3e-6 if several else 2.4e-6) + 1.4e-6 * long
+    per_byte = (2.4e-6 if several else 1.9e-6) + 1.1e-6 * long
     per_byte *= 1 + 0.25 * (awkward > 256) + 0.25 * (several and awkward > 1024)
     return 20 + 8 * long + per_byte * transformed_bytes
 

@@ -37,6 +37,7 @@ test-all: $(DEV_VENV)/.has-dev
 	$(PYTEST) $(ARGS)
 
 # What depends most on JAX's version: its private names, its transformations, and Mosaic.
+# The tests of several processes run whole, and so also try XLA's compiler as users have it.
 COMPAT_TESTS = \
 	$(patsubst %,tests/core/test_%.py,choice compile eager sharding transformations wide_integers) \
 	$(patsubst %,tests/team/test_%.py,hopper language transformations) \
@@ -44,6 +45,7 @@ COMPAT_TESTS = \
 
 test-compat: $(DEV_VENV)/.has-test
 	$(PYTEST) --quick $(COMPAT_TESTS) $(ARGS)
+	$(PYTEST) tests/core/test_processes.py $(ARGS)
 
 test-gpu: $(DEV_VENV)/.has-dev
 	$(PYTEST) -m gpu --require-gpu $(ARGS)

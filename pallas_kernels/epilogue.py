@@ -2,7 +2,8 @@
 
 Each result meets `Epilogue.finish` exactly once, as a complete sum with its bias. A kernel that
 splits its sums stores them unfinished, and `partial_sums.add_up` finishes their totals. Rounding
-comes last, in the kernel's own store, whose instructions depend on its layout.
+comes last, in the kernel's own store, whose instructions depend on its layout. A separable filter
+in several stages is several filters, and each stage's results are finished.
 """
 
 import dataclasses

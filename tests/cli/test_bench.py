@@ -185,7 +185,9 @@ def test_a_comparison_names_the_slower_new_and_missing_rows(bench):
         "1 row(s) got slower; the first is 'a'."
     )
     assert bench("conv --compare run.json", conv=now).words.endswith("Missing: gone")
-    assert bench("--compare run.json", conv=[row("added")]).status == 0
+    assert bench("--compare run.json", conv=[row("a"), row("added")]).status == 0
+    nothing_shared = bench("--compare run.json", conv=[row("added")])
+    assert nothing_shared.status == 1 and "has none of these rows" in nothing_shared.err
 
 
 def test_updating_a_file_compares_with_its_old_contents_and_keeps_other_families(bench):

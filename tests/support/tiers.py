@@ -40,7 +40,9 @@ def _check_quick_cases(items):
 
 
 def keep_quick_tests(config, items):
-    if not any("[" in argument for argument in config.args):  # Else only some cases are collected.
+    if any("[" in argument for argument in config.args):  # Whoever names cases wants them.
+        return
+    if not config.getoption("lf", False):  # That collects only a part of each grid.
         _check_quick_cases(items)
     config.hook.pytest_deselected(items=[item for item in items if not _is_quick(item)])
     items[:] = filter(_is_quick, items)

@@ -153,6 +153,10 @@ def test_the_commands_pass_constants_through_a_file(tmp_path, monkeypatch, capsy
     with pytest.raises(SystemExit, match="run `collect`"):
         command_line.main(["fit", *options])
     timings.save(tmp_path)
+    with pytest.raises(SystemExit, match=r"fit\.json must hold constants"):
+        command_line.main(["report", *options])
+    with pytest.raises(SystemExit, match="make its folder"):
+        command_line.main(["fit", *options[:-1], str(tmp_path / "absent" / "fit.json")])
     command_line.main(["fit", *options])
     assert json.loads(path.read_text())["toy"]["overhead"] == pytest.approx(4, rel=0.05)
     command_line.main(["report", *options])

@@ -40,8 +40,11 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _read_constants(path: Path | None) -> dict[str, Constants]:
-    stored = json.loads(path.read_text()) if path else {}
-    return {name: type(PLANNERS[name].constants)(**values) for name, values in stored.items()}
+    try:
+        stored = json.loads(path.read_text()) if path else {}
+        return {name: type(PLANNERS[name].constants)(**values) for name, values in stored.items()}
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise SystemExit(f"{path} must hold constants as `fit` writes them: {error!r}") from None
 
 
 def _fit(timings: store.Timings, start: Constants | None) -> Constants:
@@ -66,11 +69,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         return
     for timings in all_timings:
         if not timings.cases or (args.command != "time" and len(timed_cases(timings)) < 2):
-            step = "time --tilings 10" if timings.cases else "collect"
+            step = "time --tilings 8" if timings.cases else "collect"
             raise SystemExit(
                 f"{args.timings} has too little for {timings.planner.name}; run `{step}`."
             )
     is_new = args.command == "fit" and args.constants and not args.constants.exists()
+    if is_new and not args.constants.parent.is_dir():  # Say so before minutes of fitting.
+        raise SystemExit(f"Can't write {args.constants}; make its folder first.")
     others = _read_constants(None if is_new else args.constants)
     if args.command == "fit":
         others |= {t.planner.name: _fit(t, others.get(t.planner.name)) for t in all_timings}

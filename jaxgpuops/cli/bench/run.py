@@ -95,3 +95,5 @@ def run(family: str | None, json_path: Path | None, compare_path: Path | None) -
     if comparison:
         report.print_summary(comparison, difference)
     _fail_if_wrong_or_slower(results, comparison)
+    if comparison and not comparison.changes and not kept:
+        raise CommandError(f"{compare_path} has none of these rows; compare with a run that does.")

@@ -173,6 +173,7 @@ def _transpose(
     return [result if ad.is_undefined_primal(x) else None for x in operands]
 
 
+# Call it by `bind`, since a plain call would make w and the parameters vary as the rest do.
 _frechet = define(
     Operation(
         name="matrix_function",

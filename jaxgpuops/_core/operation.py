@@ -83,7 +83,10 @@ class Operation:
     # (primals, tangents, implementation) -> (results, their tangents). A zero tangent is None.
     jvp: Callable[..., tuple[Sequence[jax.Array], Sequence[jax.Array | None]]]
     # (cotangents, *operands, implementation) -> a cotangent for each undefined operand, else None.
+    # A zero cotangent is None, but not all of them are.
     transpose: Callable[..., Sequence[jax.Array | None]] | None = None
+    # (*operands, implementation) -> results, in plain JAX that one thread of a kernel can run.
+    routine: Callable[..., Sequence[jax.Array]] | None = None
     # (*operands) -> why there is no kernel for them, or None.
     unsupported: Callable[..., str | None] = lambda *operands, **params: None
     # (device, *operands) -> why "auto" should leave them to the reference, or None.

@@ -12,6 +12,7 @@ from jaxgpuops._core import alignment, batch_rule, lowering, sharding, wide
 from jaxgpuops._core.axes import Batch, Pointwise, with_role
 from jaxgpuops._core.choice import Implementation, Setting
 from jaxgpuops._core.operation import Operation, without_rule_params
+from jaxgpuops._core.routines import ROUTINES
 
 
 class OperationPrimitive(Primitive):
@@ -75,8 +76,9 @@ class OperationPrimitive(Primitive):
         if transpose is None or all(type(c) is ad.Zero for c in cotangents):
             return [None] * len(operands)
         avals = [x.aval if ad.is_undefined_primal(x) else x for x in operands]
+        cotangents = [None if type(c) is ad.Zero else c for c in cotangents]
         with wide.enabled_for(*(x.dtype for x in avals)):
-            results = transpose(list(map(ad.instantiate_zeros, cotangents)), *operands, **params)
+            results = transpose(cotangents, *operands, **params)
         return [
             None if result is None else sharding.shard_like(result, operand.aval)
             for result, operand in zip(results, operands, strict=True)
@@ -88,4 +90,6 @@ def define(operation: Operation) -> OperationPrimitive:
     rule = functools.partial(lowering.lower, operation, primitive)
     mlir.register_lowering(primitive, functools.partial(rule, False))
     mlir.register_lowering(primitive, functools.partial(rule, True), platform="cuda")
+    if operation.routine:
+        ROUTINES[primitive.name] = operation.routine
     return primitive

@@ -9,6 +9,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir, xla
 
 from jaxgpuops._core import batch_rule, compat, sharding
+from jaxgpuops._core.routines import ROUTINES
 
 
 def define(
@@ -40,4 +41,5 @@ def define(
     if drop_dead_code:
         compat.register_dce_rule(primitive, drop_dead_code)
     mlir.register_lowering(primitive, lower)
+    ROUTINES[primitive.name] = compute
     return bind

@@ -13,12 +13,14 @@ import numpy as np
 from jaxgpuops._core import compat
 from jaxgpuops._core.arguments import as_array, as_result_type, checked_kind
 from jaxgpuops._core.choice import Implementation
+from jaxgpuops._core.routines import ROUTINES
 from jaxgpuops.team.member import Member
 from jaxgpuops.team.primitive import team_kernel
 from jaxgpuops.team.refs import Ref
 from pallas_kernels.team import TeamPolicy
 from pallas_kernels.team.compiler import divergence
 from pallas_kernels.team.compiler.program import Argument, Program
+from pallas_kernels.team.compiler.stored import Stored
 from pallas_kernels.team.compiler.translate import Translator
 
 
@@ -100,18 +102,20 @@ def run(
         member = Member(league_rank, sizes[0], team_rank, sizes[1], vector_rank, sizes[2], scratch)
         output_refs.extend(trace(member, *input_refs))
 
-    def pass_in(constant: Any) -> str | None:
+    def pass_in(constant: Any) -> Any:
         """A traced value that the body closes over becomes one more input."""
         if not isinstance(constant, jax.core.Tracer):
-            return None
+            return constant
         arrays[key := f"captured value {len(arrays)}"] = constant
-        return key
+        return Stored(key, constant.size, constant.dtype)
 
     largest = max(largest, policy.league_size, *(ref.size for ref in input_refs))
     rank_type = jax.dtypes.canonicalize_dtype(np.int32 if largest < 2**31 else np.int64)
     with compat.check_varying_axes(False), jax.disable_jit(False):
         closed = jax.make_jaxpr(one_lane)(*[jax.ShapeDtypeStruct((), rank_type)] * 3)
-        body = Translator().body(closed.jaxpr, closed.consts, pass_in)
+        body = Translator("A team body", ROUTINES).body(
+            closed.jaxpr, [*map(pass_in, closed.consts)]
+        )
     arrays = arrays or {"no input": jnp.zeros((), np.int32)}  # A primitive needs an operand.
     program = Program(
         name,

@@ -47,7 +47,7 @@ def plan(program: Program, samples: int, device: team.Device) -> Plan:
     return Plan(with_exchange(0 if fits else 1).resolved(device), f"runs {program.name}")
 
 
-class _Lane:
+class Lane:
     """A method for each kind of step. It takes the step and its inputs, and returns its outputs."""
 
     def __init__(self, member: Member, buffers: Mapping[str, Buffer]):
@@ -102,6 +102,9 @@ class _Lane:
     def compute(self, step: Step, *operands: Value) -> list[Value]:
         return [self.member.compute(step.detail, step.outputs[0].dtype, *operands)]
 
+    def quick(self, step: Step, x: Value) -> list[Value]:
+        return [getattr(self.member, step.detail)(x)]
+
     def loop(self, step: Step, *state: Value) -> list[Value]:
         condition, body = step.blocks
         return self.member.while_loop(
@@ -131,6 +134,13 @@ class _Lane:
             else {"index": np.int32(0), "offsets": index}
         )
         return {"buffer": buffer, "mask": self.member.confine(buffer, index, mask), **place}
+
+    def read(self, step: Step) -> list[Value]:
+        """All of the buffer that `detail` names."""
+        buffer = self.buffers[step.detail]
+        width = team.access_width(buffer.size, buffer.dtype.itemsize) if buffer.stride == 1 else 1
+        offsets = range(buffer.size) if buffer.size > 1 else None
+        return jax.tree.leaves(self.member.load(buffer, np.int32(0), offsets=offsets, width=width))
 
     def load(self, step: Step, index: Value, mask: Value = None) -> list[Value]:
         return jax.tree.leaves(self.member.load(**self._access(step, index, mask)))
@@ -196,7 +206,7 @@ def launch(
         arguments = [
             jnp.asarray(r, p.dtype) for r, p in zip(ranks, program.body.parameters, strict=True)
         ]
-        _Lane(member, {**buffers, **member.scratch}).run(program.body, arguments)
+        Lane(member, {**buffers, **member.scratch}).run(program.body, arguments)
 
     return team.launch(
         body,

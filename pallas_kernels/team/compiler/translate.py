@@ -4,8 +4,9 @@ Shapes, calls and complex numbers end here. A value becomes its parts: one flat 
 """
 
 import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -17,10 +18,12 @@ from jax.extend.core import Literal
 
 from pallas_kernels import team
 from pallas_kernels.team.arithmetic import FUNCTIONS
+from pallas_kernels.team.compiler import quick, stored
 from pallas_kernels.team.compiler.calls import member_call
 from pallas_kernels.team.compiler.moves import MOVES
 from pallas_kernels.team.compiler.program import Block, Step, Variable, Variables
-from pallas_kernels.team.compiler.rewrites import COMPLEX_REWRITES, REWRITES
+from pallas_kernels.team.compiler.rewrites import COMPLEX_REWRITES, REWRITES, Rewrite
+from pallas_kernels.team.compiler.stored import Stored
 
 Parts = Variables
 
@@ -28,38 +31,54 @@ LONGEST_VALUE = 4096  # A lane has 255 registers. Far past that, a kernel takes 
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2", "checkpoint")
 
 
+class Unsupported(TypeError):
+    """A thread can't run the function."""
+
+
 def _flat(values: Sequence[Parts]) -> Variables:
     return tuple(itertools.chain(*values))
 
 
 class Translator:
-    def __init__(self) -> None:
+    """`subject` names the function in errors. `routines` are more rewrites, by primitive."""
+
+    def __init__(self, subject: str, routines: Mapping[str, Rewrite]) -> None:
+        self._subject, self._routines = subject, routines
         self._numbers = itertools.count()
         self._steps: list[Step] = []
+        self._outermost: list[Step] = []
+        self._in_registers: dict[Stored, Parts] = {}
         self._source: Any = None  # The equation that the user wrote, not one inside it.
 
-    def body(
-        self, jaxpr: Any, constants: Sequence[Any], load: Callable[[Any], str | None]
-    ) -> Block:
-        """`load` names the input that holds a constant, if it is traced and so not known here."""
+    def body(self, jaxpr: Any, constants: Sequence[Any], inputs: Sequence[Stored] = ()) -> Block:
+        """Each constant is an array or a `Stored`. The first arguments may be `inputs` too."""
 
-        def constant(value: Any) -> Parts:
-            if not (name := load(value)):
-                return self._constant(value, value.dtype)
-            indices = np.arange(value.size, dtype=np.int32)
-            parts = self._new(value)
-            self._add("load", self._constant(indices, indices.dtype), parts, name)
-            return parts
+        def run(*parameters: Parts) -> list[Parts]:
+            self._outermost = self._steps
+            known = [x if isinstance(x, Stored) else self._constant(x, x.dtype) for x in constants]
+            return self._run(jaxpr, known, [*inputs, *parameters])
 
-        avals = [v.aval for v in jaxpr.invars]
-        return self._block(avals, lambda *ranks: self._run(jaxpr, map(constant, constants), ranks))
+        return self._block([v.aval for v in jaxpr.invars[len(inputs) :]], run)
 
-    def _refuse(self, problem: str, mend: str) -> TypeError:
+    def _refuse(self, problem: str, mend: str) -> Unsupported:
         if self._source is None:
-            return TypeError(f"A team body uses {problem}; {mend}.")
+            return Unsupported(f"{self._subject} uses {problem}; {mend}.")
         name = self._source.params.get("name", self._source.primitive.name)
         where = source_info_util.summarize(self._source.source_info)
-        return TypeError(f"A team body can't run `{name}` at {where}: it uses {problem}; {mend}.")
+        return Unsupported(
+            f"{self._subject} can't run `{name}` at {where}: it uses {problem}; {mend}."
+        )
+
+    def _loaded(self, value: Parts | Stored) -> Parts:
+        """An input is read once, outside every loop, just before its first use."""
+        if not isinstance(value, Stored):
+            return value
+        if value not in self._in_registers:
+            parts = self._new(jax.ShapeDtypeStruct((value.size,), value.dtype))
+            source = self._source and self._source.source_info
+            self._outermost.append(Step("read", (), parts, value.name, (), source))
+            self._in_registers[value] = parts
+        return self._in_registers[value]
 
     def _check_type(self, dtype: Any) -> None:
         # By its scalar type, since a dtype whose byte order was swapped is never built in.
@@ -90,7 +109,7 @@ class Translator:
     def _block(self, avals: Sequence[Any], function: Callable[..., Sequence[Parts]]) -> Block:
         outer, self._steps = self._steps, []
         parameters = list(map(self._new, avals))
-        results = function(*parameters)
+        results = list(map(self._loaded, function(*parameters)))
         steps, self._steps = self._steps, outer
         return Block(_flat(parameters), tuple(steps), _flat(results))
 
@@ -117,7 +136,7 @@ class Translator:
     def _broadcast(self, value: Parts, aval: Any, shape: Sequence[int]) -> Parts:
         return self._take([value], np.broadcast_to(np.arange(aval.size).reshape(aval.shape), shape))
 
-    def _run(self, jaxpr: Any, constants: Any, arguments: Sequence[Parts]) -> list[Parts]:
+    def _run(self, jaxpr: Any, constants: Any, arguments: Sequence[Any]) -> list[Parts]:
         known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
         def read(v: Any) -> Parts:
@@ -143,15 +162,13 @@ class Translator:
         pairs = zip(getattr(closed, "consts", ()), jaxpr.constvars, strict=True)
         return self._run(jaxpr, [self._constant(x, v.aval.dtype) for x, v in pairs], arguments)
 
-    def _equation(self, equation: Any, inputs: list[Parts]) -> Sequence[Parts]:
+    def _equation(self, equation: Any, inputs: list[Any]) -> Sequence[Any]:
         name, params = equation.primitive.name, equation.params
         avals, results = ([v.aval for v in vs] for vs in (equation.invars, equation.outvars))
         for result in results:
             self._check_type(result.dtype)
         if not equation.effects and not any(aval.size for aval in results):
             return list(map(self._new, results))
-        if equation.primitive is member_call:
-            return self._member_call(inputs, **params)
         if name in _CALLS:
             return self._call(params.get("jaxpr") or params["call_jaxpr"], inputs)
         if name == "call_hi_primitive":  # A function, such as searchsorted, that JAX expands late.
@@ -161,6 +178,25 @@ class Translator:
             return self._while(inputs, results, **params)
         if name == "cond":
             return self._cond(inputs, results, params["branches"])
+        if name in self._routines:
+            return self._routine(name, inputs, avals, params)
+        if name == "scan":  # Its rewrite may index an input that is still in memory.
+            return self._rewritten(lambda *xs: REWRITES[name](*xs, **params), inputs, avals)
+        if inputs and isinstance(x := inputs[0], Stored):
+            if MOVES.get(name) is MOVES["copy"] or stored.keeps_order(
+                name, params, avals[0], results[0]
+            ):
+                return inputs
+            if name in stored.READS and (name != "slice" or x.size > stored.LONGEST_READ_WHOLE):
+                read = functools.partial(stored.READS[name], x, avals[0].shape, **params)
+                return self._rewritten(read, inputs[1:], avals[1:])
+        inputs = list(map(self._loaded, inputs))
+        if equation.primitive is member_call:
+            return self._member_call(inputs, **params)
+        if equation.primitive in quick.PRIMITIVES:
+            parts = self._new(results[0])
+            self._add("quick", inputs[0], parts, quick.PRIMITIVES[equation.primitive])
+            return [parts]
         if name in MOVES:
             return self._move(name, inputs, avals, params)
         if name == "iota":
@@ -186,6 +222,12 @@ class Translator:
             f"`{name}`{' of complex numbers' * is_complex}, which has no GPU code for one thread",
             "call it outside the kernel, or write it with elementwise functions",
         )
+
+    def _routine(self, name: str, inputs: Any, avals: Any, params: Any) -> list[Parts]:
+        try:
+            return self._rewritten(lambda *xs: self._routines[name](*xs, **params), inputs, avals)
+        except NotImplementedError as error:
+            raise self._refuse(str(error), "call it outside the kernel") from None
 
     def _rewritten(self, function: Callable[..., Any], inputs: Any, avals: Any) -> list[Parts]:
         with team.kernel_settings():
@@ -240,13 +282,14 @@ class Translator:
             self._block(avals, lambda *state: self._call(jaxprs["body_jaxpr"], [*used, *state])),
         )
         outputs = list(map(self._new, avals))
-        self._add("loop", _flat(inputs[first:]), _flat(outputs), None, *blocks)
+        state = _flat(list(map(self._loaded, inputs[first:])))
+        self._add("loop", state, _flat(outputs), None, *blocks)
         return outputs
 
     def _cond(self, inputs: list[Parts], avals: Any, branches: Sequence[Any]) -> list[Parts]:
         blocks = tuple(self._block([], lambda b=b: self._call(b, inputs[1:])) for b in branches)
         outputs = list(map(self._new, avals))
-        self._add("switch", inputs[0], _flat(outputs), None, *blocks)
+        self._add("switch", self._loaded(inputs[0]), _flat(outputs), None, *blocks)
         return outputs
 
     def _member_call(

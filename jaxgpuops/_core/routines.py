@@ -1,0 +1,9 @@
+"""How one thread runs a primitive that the compiler doesn't know, by the primitive's name.
+
+Each is a function in plain JAX of the primitive's operands and params. Ours add their own.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+ROUTINES: dict[str, Callable[..., Any]] = {}

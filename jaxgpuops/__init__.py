@@ -5,6 +5,7 @@ from jaxgpuops._core.explain import explain
 from jaxgpuops.convolution.api import conv, conv_transpose
 from jaxgpuops.convolution.general import conv_general_dilated
 from jaxgpuops.filtering.api import convolve, correlate
+from jaxgpuops.fusion.api import fused_vmap
 from jaxgpuops.linalg.eigen.api import eigh, eigvalsh
 from jaxgpuops.linalg.eigen.functions import (
     expmh,
@@ -34,6 +35,7 @@ __all__ = [
     "expmh",
     "from_blocked",
     "funmh",
+    "fused_vmap",
     "inv_sqrtmh",
     "logmh",
     "mask_padding",

@@ -13,7 +13,7 @@ class Batch:
 
 @dataclasses.dataclass(frozen=True)
 class Summed:
-    """The results are sums along it, with a size of one. Devices divide it, and add their parts."""
+    """A result with a size of one is a sum along it. Devices divide it, and add their parts."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir, xla
 
 from jaxgpuops._core import alignment, batch_rule, lowering, sharding, wide
-from jaxgpuops._core.axes import Batch, Pointwise, with_role
+from jaxgpuops._core.axes import Batch, Pointwise, Summed, with_role
 from jaxgpuops._core.choice import Implementation, Setting
 from jaxgpuops._core.operation import Operation, without_rule_params
 from jaxgpuops._core.routines import ROUTINES
@@ -50,8 +50,13 @@ class OperationPrimitive(Primitive):
         # A problem that has no kernel on any device is refused now, while the caller traces.
         operation.choose(Setting("cuda", None), operands, implementation, **params)
         results = operation.result_types(*operands, **params)
-        sharded = with_role(operation.axes(*operands, **params), Batch, Pointwise)
-        return [sharding.result_aval(result, operands, sharded) for result in results]
+        roles = operation.axes(*operands, **params)
+
+        def sharded(result: Any) -> list[int]:
+            whole = [axis for axis in with_role(roles, Summed) if result.shape[axis] != 1]
+            return with_role(roles, Batch, Pointwise) + whole
+
+        return [sharding.result_aval(result, operands, sharded(result)) for result in results]
 
     def _broadcasts(self, *operands: Any, implementation: Implementation, **params: Any) -> bool:
         return self.operation.axes(*operands, **params)[0] == Batch(broadcasts=True)

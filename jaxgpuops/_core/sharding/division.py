@@ -33,12 +33,15 @@ class Division:
     """The axes along which an operation may be cut, with their sizes. None has a size of one."""
 
     batch: Mapping[int, int]
-    summed: Mapping[int, int]  # The results have a size of one there, and the shards' add up.
+    summed: Mapping[int, int]  # Where a result has a size of one there, the shards' add up.
 
     def axes_of(self, array: Any) -> list[int]:
         """Those that an array has. It broadcasts along the others."""
         sizes = {**self.batch, **self.summed}
         return [axis for axis, size in enumerate(array.shape) if axis in sizes and size != 1]
+
+    def sums_in(self, result: Any) -> list[int]:
+        return [axis for axis in self.summed if result.shape[axis] == 1]
 
 
 def is_explicit(avals: Sequence[Any]) -> bool:
@@ -53,8 +56,8 @@ def is_called_back(axis_context: Any) -> bool:
 
 def _explicit_specs(
     division: Division, operands: Sequence[Any], results: Sequence[Any]
-) -> tuple[list[PartitionSpec], list[PartitionSpec], tuple[str, ...]]:
-    """How each operand and result is cut, and the mesh axes to sum the results over."""
+) -> tuple[list[PartitionSpec], list[PartitionSpec], list[tuple[str, ...]]]:
+    """How each operand and result is cut, and the mesh axes to sum each result over."""
     entries = {axis: results[0].sharding.spec[axis] for axis in division.batch}
     for axis, operand in itertools.product(division.summed, operands):
         entry = operand.sharding.spec[axis] if axis in division.axes_of(operand) else None
@@ -65,7 +68,7 @@ def _explicit_specs(
         own = division.axes_of(array)
         return PartitionSpec(*(entries.get(a) if a in own else None for a in range(array.ndim)))
 
-    summed = tuple(jax.tree.leaves([entries.get(axis) for axis in division.summed]))
+    summed = [tuple(jax.tree.leaves(list(map(entries.get, division.sums_in(x))))) for x in results]
     return list(map(spec, operands)), list(map(spec, results)), summed
 
 
@@ -83,8 +86,8 @@ def lower_explicit(function: Function, division: Division, ctx: Any, operands: A
     in_specs, out_specs, summed = _explicit_specs(division, ctx.avals_in, ctx.avals_out)
 
     def on_shard(*shards: jax.Array) -> list[jax.Array]:
-        results = function(*shards)
-        return _rounded([lax.psum(_wide(x), summed) if summed else x for x in results], ctx)
+        pairs = zip(function(*shards), summed, strict=True)
+        return _rounded([lax.psum(_wide(x), names) if names else x for x, names in pairs], ctx)
 
     def on_mesh(*arrays: jax.Array) -> list[jax.Array]:
         cut = jax.reshard(list(arrays), [NamedSharding(mesh, spec) for spec in in_specs])
@@ -116,14 +119,19 @@ def lower_auto(
     parts = {axis: math.gcd(size, devices) for axis, size in division.summed.items()}
     parts = {axis: count for axis, count in parts.items() if count > 1}
     division = Division(division.batch, {axis: division.summed[axis] for axis in parts})
+    sums = list(map(division.sums_in, ctx.avals_out))
 
     def on_shard(*shards: jax.Array) -> list[jax.Array]:
         results = list(function(*shards))
         for axis, count in parts.items():
             size = max(x.shape[axis] for x in shards if axis < x.ndim)
             rows = size * count // division.summed[axis]
-            margins = [(0, (rows - 1) * (a == axis)) for a in range(results[0].ndim)]
-            results = [jnp.pad(x, margins) for x in results]
+            results = [
+                jnp.pad(x, [(0, (rows - 1) * (a == axis)) for a in range(x.ndim)])
+                if axis in summed
+                else x
+                for x, summed in zip(results, sums, strict=True)
+            ]
         return results
 
     def partition(_: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> tuple[Any, ...]:
@@ -139,8 +147,10 @@ def lower_auto(
         )
         with set_xla_metadata(jaxgpuops=identity):
             results = call(*arrays)
-        if parts:
-            results = [x.sum(tuple(parts), x.dtype, keepdims=True) for x in map(_wide, results)]
+        results = [
+            _wide(x).sum(summed, sum_type(x.dtype), keepdims=True) if summed else x
+            for x, summed in zip(results, sums, strict=True)
+        ]
         return _rounded(results, ctx)
 
     return sharding.lower_unsharded(on_devices, compat.with_devices(ctx, devices), operands)

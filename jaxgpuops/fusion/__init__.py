@@ -1,0 +1,1 @@
+"""`fused_vmap`: a function of one sample, with its derivatives, as one kernel."""

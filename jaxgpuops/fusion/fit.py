@@ -1,0 +1,79 @@
+"""Compiles a sample function for one thread, or says why it doesn't fit in one."""
+
+import dataclasses
+from typing import Any
+
+from jax.extend import source_info_util
+
+from jaxgpuops._core.eager.cache import Cache
+from jaxgpuops._core.routines import ROUTINES
+from jaxgpuops.fusion import jaxprs
+from jaxgpuops.fusion.sample import SampleFunction
+from pallas_kernels.fusion import demand
+from pallas_kernels.fusion.problem import operand_name
+from pallas_kernels.team.compiler.program import Block
+from pallas_kernels.team.compiler.stored import Stored
+from pallas_kernels.team.compiler.translate import Translator, Unsupported
+
+MOST_REGISTERS = 512  # A thread has 255, and the rest spill to memory.
+MOST_INSTRUCTIONS = 24_000  # Past here a kernel takes over 10 s to compile.
+MOST_ELEMENTS = 200_000  # In all of a function's arrays. It saves translating a hopeless one.
+
+_MEND = "map over smaller samples, or move that step out of the function"
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiled:
+    body: Block
+    demand: demand.Demand
+
+
+_compiled = Cache[Compiled | str](256)
+
+
+def compile_for_thread(function: SampleFunction) -> Compiled | str:
+    # With its place in the source, since the words name the user's line.
+    key = function, function.jaxpr.jaxpr.debug_info.func_src_info
+    return function.refusal or _compiled.get(key) or _compiled.add(key, _compile(function))
+
+
+def _line(source: Any) -> str:
+    return f" at {source_info_util.summarize(source)}" if source else ""
+
+
+def _elements(equation: Any) -> Any:
+    """That an equation computes. A call or a new shape may only pass on a table."""
+    inner = (each for j in jaxprs.jaxprs_in_params(equation.params) for each in jaxprs.walk(j))
+    computing = (e for e in (equation, *inner) if e.primitive.name not in ("jit", "reshape"))
+    return sum(v.aval.size for e in computing for v in e.outvars)
+
+
+def _compile(function: SampleFunction) -> Compiled | str:
+    name, jaxpr = function.name, function.jaxpr.jaxpr
+    sizes = [(_elements(equation), equation.source_info) for equation in jaxpr.eqns]
+    total = sum(size for size, _ in sizes)
+    if not all(isinstance(n, int) for n in (total, *(v.aval.size for v in jaxpr.invars))):
+        return f"{name} has a sample of symbolic size; only the batch may be symbolic"
+    if total > MOST_ELEMENTS:
+        where = _line(max(sizes, key=lambda pair: pair[0])[1])
+        return f"{name} computes {total} values for a sample, most of them{where}; {_MEND}"
+    stored = [
+        Stored(operand_name(i), v.aval.size, v.aval.dtype) for i, v in enumerate(jaxpr.invars)
+    ]
+    try:
+        with jaxprs.sample_settings():
+            body = Translator(name, ROUTINES).body(jaxpr, function.jaxpr.consts, stored)
+    except Unsupported as error:
+        return str(error).removesuffix(".")
+    needs = demand.estimate(body)
+    if needs.registers > MOST_REGISTERS:
+        return (
+            f"{name} holds about {needs.registers} words{_line(needs.fullest)}, and a thread may "
+            f"hold {MOST_REGISTERS}; {_MEND}"
+        )
+    if needs.instructions > MOST_INSTRUCTIONS:
+        return (
+            f"{name} takes about {needs.instructions} instructions, most of them"
+            f"{_line(needs.longest)}, and a thread may have {MOST_INSTRUCTIONS}; {_MEND}"
+        )
+    return Compiled(body, needs)

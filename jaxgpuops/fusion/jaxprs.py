@@ -1,0 +1,134 @@
+"""Small edits of jaxprs. All of them are closed, and have no effects."""
+
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxprs_in_params
+from jax.interpreters import partial_eval
+
+from jaxgpuops._core import compat
+from jaxgpuops._core.operation import without_rule_params
+from jaxgpuops._core.sharding.avals import NO_MESH
+
+
+@contextlib.contextmanager
+def sample_settings() -> Iterator[None]:
+    """For tracing a function of one sample, which knows no mesh, and multiplies in full."""
+    with (
+        jax.sharding.use_abstract_mesh(NO_MESH),
+        compat.check_varying_axes(False),
+        jax.default_matmul_precision("highest"),
+        jax.disable_jit(False),
+    ):
+        yield
+
+
+def plain(aval: Any) -> Any:
+    """The same type, with no mesh."""
+    return jax.core.ShapedArray(aval.shape, aval.dtype, weak_type=aval.weak_type)
+
+
+def assemble(
+    like: Any,
+    constants: dict[Var, Any],
+    inputs: Sequence[Var],
+    equations: Sequence[Any],
+    outputs: Sequence[Any],
+) -> Any:
+    info = like.jaxpr.debug_info.with_unknown_names()
+    jaxpr = Jaxpr(list(constants), list(inputs), list(outputs), list(equations), debug_info=info)
+    return ClosedJaxpr(jaxpr, list(constants.values()))
+
+
+def constants_of(closed: Any) -> dict[Var, Any]:
+    return dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
+
+
+def pruned(
+    closed: Any, outputs: Sequence[bool], kept: Sequence[bool] | bool = False
+) -> tuple[Any, list[bool]]:
+    """With only these outputs, and the inputs that they need or that are `kept`; and which."""
+    jaxpr, count = closed.jaxpr, len(closed.consts)
+    kept = [kept] * len(jaxpr.invars) if isinstance(kept, bool) else kept
+    opened = assemble(closed, {}, [*jaxpr.constvars, *jaxpr.invars], jaxpr.eqns, jaxpr.outvars)
+    jaxpr, used = partial_eval.dce_jaxpr(opened.jaxpr, outputs, [*[False] * count, *kept])
+    values = [x for x, is_used in zip(closed.consts, used, strict=False) if is_used]
+    constants = dict(zip(jaxpr.invars, values, strict=False))
+    inputs = jaxpr.invars[len(values) :]
+    return assemble(closed, constants, inputs, jaxpr.eqns, jaxpr.outvars), list(used[count:])
+
+
+def inlined(closed: Any, opens: Callable[[Any], bool]) -> Any:
+    """With the equations of some calls of `jit` in their place, and on the caller's line."""
+    constants, equations = constants_of(closed), []
+
+    def copy(jaxpr: Any, renamed: dict[Var, Any], source: Any) -> list[Any]:
+        def read(atom: Any) -> Any:
+            return atom if isinstance(atom, Literal) else renamed[atom]
+
+        for old in jaxpr.eqns:
+            new = old.replace(invars=list(map(read, old.invars)), source_info=source)
+            if old.primitive.name == "jit" and opens(new):
+                inner = old.params["jaxpr"]
+                own = {v: Var(v.aval) for v in inner.jaxpr.constvars}
+                constants.update(zip(own.values(), inner.consts, strict=True))
+                own |= dict(zip(inner.jaxpr.invars, new.invars, strict=True))
+                results = copy(inner.jaxpr, own, new.source_info)
+            else:
+                results = [Var(v.aval) for v in old.outvars]
+                equations.append(new.replace(outvars=results))
+            renamed.update(zip(old.outvars, results, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    inputs = closed.jaxpr.invars
+    outputs = copy(closed.jaxpr, {v: v for v in (*constants, *inputs)}, None)
+    return assemble(closed, constants, inputs, equations, outputs)
+
+
+def walk(jaxpr: Any) -> Iterator[Any]:
+    """Every equation, at any depth."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from walk(inner)
+
+
+def outline(value: Any) -> Hashable:
+    """Equal for two jaxprs that compute the same values, though their derivatives may differ."""
+    if isinstance(value, ClosedJaxpr | Jaxpr):
+        return _outline_of_jaxpr(getattr(value, "jaxpr", value), getattr(value, "consts", ()))
+    if isinstance(value, tuple | list):
+        return tuple(map(outline, value))
+    if isinstance(value, float | complex | np.ndarray | np.generic | jax.Array):
+        return _contents(value)
+    return value
+
+
+def _contents(array: Any) -> Hashable:
+    array = np.asarray(array)
+    return array.dtype, array.shape, array.tobytes()
+
+
+def _outline_of_jaxpr(jaxpr: Any, constants: Sequence[Any]) -> Hashable:
+    inputs = [*jaxpr.constvars, *jaxpr.invars]
+    variables = [*inputs, *(v for equation in jaxpr.eqns for v in equation.outvars)]
+    numbers = {variable: i for i, variable in enumerate(variables)}
+
+    def atom(x: Any) -> Hashable:
+        return (x.aval, _contents(x.val)) if isinstance(x, Literal) else numbers[x]
+
+    def step(equation: Any) -> Hashable:
+        params = without_rule_params(equation.params)
+        if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+            params = {"call_jaxpr": params["call_jaxpr"]}
+        return equation.primitive, outline(list(params.items())), tuple(map(atom, equation.invars))
+
+    return (
+        tuple(map(_contents, constants)),
+        tuple(variable.aval for variable in variables),
+        tuple(map(step, jaxpr.eqns)),
+        tuple(map(atom, jaxpr.outvars)),
+    )

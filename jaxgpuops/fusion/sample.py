@@ -1,0 +1,108 @@
+"""The function that the primitive carries, and the batch that its operands form."""
+
+import dataclasses
+import functools
+import hashlib
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxgpuops.fusion import jaxprs
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """How the batch of an operand or a result is stored."""
+
+    batch_last: bool = False  # Whether the caller keeps the last batch axis after the sample's.
+    summed: tuple[int, ...] = ()  # The batch axes that a result is summed over, from -1 down.
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class SampleFunction:
+    """Two that compute the same values are equal, so that an eager call compiles only once.
+
+    Their derivatives may still differ, so nothing that is derived from one may be cached.
+    """
+
+    name: str
+    jaxpr: Any
+    operands: tuple[Layout, ...]
+    results: tuple[Layout, ...]  # All that are sums are over the same axes.
+    refusal: str | None = None  # Why no kernel may run it, if that is already known.
+
+    @functools.cached_property
+    def outline(self) -> Hashable:
+        return self.name, jaxprs.outline(self.jaxpr), self.operands, self.results, self.refusal
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash(self.outline)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, SampleFunction) and self.outline == other.outline
+        )
+
+    def __repr__(self) -> str:
+        """A sharded program is told from another by this."""
+        return f"<{self.name} {hashlib.sha256(repr(self.outline).encode()).hexdigest()[:32]}>"
+
+    def batch_shape(self, operands: Sequence[Any]) -> tuple[Any, ...]:
+        """The operands lead with the same count of batch axes, where a size of one is shared."""
+        depth = operands[0].ndim - self.jaxpr.in_avals[0].ndim
+        return jnp.broadcast_shapes(*(x.shape[:depth] for x in operands))
+
+    def result_types(self, operands: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
+        batch = list(enumerate(self.batch_shape(operands)))
+        return [
+            jax.ShapeDtypeStruct(
+                (*(1 if i - len(batch) in x.summed else n for i, n in batch), *aval.shape),
+                aval.dtype,
+            )
+            for aval, x in zip(self.jaxpr.out_avals, self.results, strict=True)
+        ]
+
+    @functools.cached_property
+    def needs(self) -> list[list[bool]]:
+        """For each result, whether it needs each operand."""
+        count = range(len(self.results))
+        return [jaxprs.pruned(self.jaxpr, [i == j for j in count])[1] for i in count]
+
+    def only(
+        self, results: Sequence[bool], operands: Sequence[Any]
+    ) -> tuple["SampleFunction", list[bool]]:
+        """The function of these results, and which operands it takes.
+
+        It keeps an operand that it doesn't read if no other has the length of some batch axis.
+        """
+        jaxpr, used = jaxprs.pruned(self.jaxpr, results)
+        kept = list(used)
+        for axis, size in enumerate(self.batch_shape(operands)):
+            spans = [x.shape[axis] == size for x in operands]
+            if not any(itertools.compress(spans, kept)):
+                kept[spans.index(True)] = True
+        kept[0] |= not any(kept)
+        if kept != used:
+            jaxpr, _ = jaxprs.pruned(self.jaxpr, results, kept)
+        function = dataclasses.replace(
+            self,
+            jaxpr=jaxpr,
+            operands=tuple(itertools.compress(self.operands, kept)),
+            results=tuple(itertools.compress(self.results, results)),
+        )
+        return function, kept
+
+
+def passing_on(name: str, avals: Sequence[Any], refusal: str) -> SampleFunction:
+    """Marks results for `explain`, which then says why no kernel computed them."""
+    with jaxprs.sample_settings():
+        identity = jax.make_jaxpr(lambda *xs: xs)(*map(jaxprs.plain, avals))
+    layouts = (Layout(),) * len(avals)
+    return SampleFunction(name, identity, layouts, layouts, refusal)

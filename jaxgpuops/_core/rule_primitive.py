@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir, xla
 
-from jaxgpuops._core import batch_rule, compat, sharding
+from jaxgpuops._core import batch_rule, compat, sharding, wide
 from jaxgpuops._core.routines import ROUTINES
 
 
@@ -19,6 +19,7 @@ def define(
     jvp: Callable[..., tuple[Sequence[jax.Array], Sequence[Any]]],
     transpose: Callable[..., Sequence[Any]],
     drop_dead_code: Callable[[list[bool], Any], tuple[list[bool], Any]] | None = None,
+    needs_x64: bool = False,
 ) -> Callable[..., list[jax.Array]]:
     """A function of arrays that share their leading batch axes, and of static keywords.
 
@@ -31,6 +32,9 @@ def define(
         return primitive.bind(*sharding.vary_alike(operands), **params)
 
     def lower(ctx: Any, *operands: Any, **params: Any) -> list[Any]:
+        if needs_x64 and not jax.config.jax_enable_x64:
+            with jax.enable_x64(True):
+                return lower(wide.with_wide_sizes(ctx), *operands, **params)
         return sharding.lower_unsharded(functools.partial(compute, **params), ctx, operands)
 
     primitive.def_impl(functools.partial(xla.apply_primitive, primitive))

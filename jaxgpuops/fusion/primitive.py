@@ -13,7 +13,7 @@ from jax.interpreters import batching
 from jaxgpuops._core import axes, compat, sharding
 from jaxgpuops._core.operation import Operation
 from jaxgpuops._core.primitive import OperationPrimitive, define
-from jaxgpuops.fusion import derivatives, fit, reference
+from jaxgpuops.fusion import cotangents, fit, reference, tangents
 from jaxgpuops.fusion.sample import Layout, SampleFunction
 from jaxgpuops.fusion.slower import why_slower
 from pallas_kernels import team
@@ -96,8 +96,8 @@ fused_call: OperationPrimitive = define(
         reference=reference.by_vmap,
         plan=_plan,
         kernel=_kernel,
-        jvp=lambda *args, **params: derivatives.jvp(fused_call, *args, **params),
-        transpose=lambda *args, **params: derivatives.transpose(fused_call, *args, **params),
+        jvp=lambda *args, **params: tangents.jvp(fused_call, *args, **params),
+        transpose=lambda *args, **params: cotangents.transpose(fused_call, *args, **params),
         routine=reference.by_vmap,
         unsupported=lambda *operands, function: function.refusal,
         slower=_slower,

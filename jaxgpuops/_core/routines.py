@@ -6,4 +6,6 @@ Each is a function in plain JAX of the primitive's operands and params. Ours add
 from collections.abc import Callable
 from typing import Any
 
-ROUTINES: dict[str, Callable[..., Any]] = {}
+from pallas_kernels.linalg.routines.primitives import JAX_ROUTINES
+
+ROUTINES: dict[str, Callable[..., Any]] = dict(JAX_ROUTINES)

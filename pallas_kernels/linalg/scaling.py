@@ -32,6 +32,12 @@ def power_below(values: Value) -> Value:
     return lax.bitcast_convert_type(largest, parts[0].dtype)
 
 
+def power_below_array(x: jax.Array) -> jax.Array:
+    """The same, within any element of a plain, real array."""
+    _, field = _exponent_field(x.dtype)
+    return lax.bitcast_convert_type((_bits(x) & field).max(), x.dtype)
+
+
 def ratio(numerator: float, power: Value) -> Value:
     """Of two powers of two, where it is normal."""
     unit, _ = _exponent_field(power.dtype)

@@ -7,17 +7,18 @@ import numpy as np
 
 from pallas_kernels import team
 from pallas_kernels.linalg.crew import Crew
-from pallas_kernels.team import Complex, Member, Value, conjugate
+from pallas_kernels.linalg.lone_member import LoneMember
+from pallas_kernels.team import Complex, Value, conjugate
 
 
-def _factor(member: Member, pivot: Value, pivot_squared: Value, length_squared: Value) -> Value:
+def _factor(member: LoneMember, pivot: Value, pivot_squared: Value, length_squared: Value) -> Value:
     if isinstance(pivot, Complex):
         return conjugate(pivot) * member.rsqrt(length_squared * pivot_squared)
     factor = member.rsqrt(length_squared)
     return jnp.where(pivot < 0, -factor, factor)
 
 
-def normalised(member: Member, vector: Value, good: Value) -> Value:
+def normalised(member: LoneMember, vector: Value, good: Value) -> Value:
     """A vector in one thread's registers. It becomes NaN unless `good`."""
     entries = member.unstack(vector)
     squares = list(map(team.abs_squared, entries))

@@ -21,6 +21,7 @@ from jaxgpuops.linalg.eigen import derivative, reference
 from jaxgpuops.linalg.eigen.slower import why_slower
 from pallas_kernels import team
 from pallas_kernels.linalg.eigen import householder_ql, plan, register_jacobi
+from pallas_kernels.linalg.routines.primitives import eigh_operation
 
 
 def _result_types(a: Any, *_: Any, vectors: bool, **__: Any) -> list[jax.ShapeDtypeStruct]:
@@ -106,6 +107,7 @@ eigendecomposition = define(
         ),
         kernel=_kernel,
         jvp=_jvp,
+        routine=eigh_operation,
         reroute=_mind_parts,
         unsupported=lambda a, *_, **__: plan.unsupported(a.shape[-1]),
         slower=lambda device, *operands, **params: why_slower(

@@ -116,6 +116,24 @@ def _elementwise(emit: Callable[..., ir.Value], dtype: np.dtype, *values: Value)
     return in_each_thread(each, *values, results=[(size, dtype)])[0]
 
 
+def _refined(method: str, dtype: np.dtype, x: Any, y: Any) -> Any:
+    """From the rough result y. A step of Halley's triples the bits."""
+    if dtype == np.float32:
+        return y
+    if method == "rsqrt":
+        error = 1 - x * y * y
+        return y + y * error * (0.5 + 0.375 * error)
+    error = 1 - x * y
+    return y + y * (error + error * error)
+
+
+def quick(method: str, dtype: np.dtype, x: ir.Value) -> ir.Value:
+    """A member's `rsqrt` or `reciprocal`, of one register."""
+    rough = ptx.rough_rsqrt(x) if method == "rsqrt" else ptx.rough_reciprocal(x)
+    pair = (mgpu.FragmentedArray.splat(register, ()) for register in (x, rough))
+    return _refined(method, dtype, *pair).registers.item()
+
+
 class _Places:
     """The elements that one access names: traced in `operands`, and emitted by `addresses`."""
 
@@ -310,18 +328,10 @@ class MosaicMember(Member):
         return in_each_thread(emit, sums, a, b, results=[(len(sums), sums.dtype)])[0]
 
     def rsqrt(self, x: Value) -> Value:
-        y = _elementwise(ptx.rough_rsqrt, x.dtype, x)
-        if x.dtype == np.float32:
-            return y
-        error = 1 - x * y * y
-        return y + y * error * (0.5 + 0.375 * error)  # A step of Halley's triples the bits.
+        return _refined("rsqrt", x.dtype, x, _elementwise(ptx.rough_rsqrt, x.dtype, x))
 
     def reciprocal(self, x: Value) -> Value:
-        y = _elementwise(ptx.rough_reciprocal, x.dtype, x)
-        if x.dtype == np.float32:
-            return y
-        error = 1 - x * y
-        return y + y * (error + error * error)
+        return _refined("reciprocal", x.dtype, x, _elementwise(ptx.rough_reciprocal, x.dtype, x))
 
     def opaque(self, count: int) -> Value:
         results = [(None, np.dtype(np.int32))]

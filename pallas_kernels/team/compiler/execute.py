@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +13,16 @@ import numpy as np
 
 from pallas_kernels import team
 from pallas_kernels.team import Buffer, Complex, Member, Value, collectives
-from pallas_kernels.team.compiler.program import TEAM_COLLECTIVES, Block, Program, Step, Variable
+from pallas_kernels.team.compiler import straight_line
+from pallas_kernels.team.compiler.program import (
+    PURE_STEPS,
+    TEAM_COLLECTIVES,
+    Block,
+    Program,
+    Step,
+    Variable,
+)
+from pallas_kernels.team.mosaic import MosaicMember
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,20 +62,55 @@ class Lane:
 
     def __init__(self, member: Member, buffers: Mapping[str, Buffer]):
         self.member, self.buffers = member, buffers
-        self._values: dict[int, Value] = {}  # An empty variable is None.
+        self._values: dict[Variable, Value] = {}  # An empty variable is None.
+        self._constants: dict[Variable, Step] = {}
 
     def run(self, block: Block, arguments: Sequence[Value]) -> list[Value]:
-        self._values.update(zip((p.number for p in block.parameters), arguments, strict=True))
-        for step in block.steps:
-            if step.blocks or not step.outputs or any(v.size for v in step.outputs):
-                results = getattr(self, step.kind)(step, *self._read(step.inputs))
-                self._values.update(
-                    zip((v.number for v in step.outputs), results or (), strict=True)
-                )
+        self._values.update(zip(block.parameters, arguments, strict=True))
+        if isinstance(self.member, MosaicMember):
+            self._run_in_pieces(block)
+        else:
+            self._run_each(block.steps)
         return self._read(block.results)
 
+    def _run_each(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            if step.blocks or not step.outputs or any(v.size for v in step.outputs):
+                results = getattr(self, step.kind)(step, *self._read(step.inputs))
+                self._values.update(zip(step.outputs, results or (), strict=True))
+
+    def _run_in_pieces(self, block: Block) -> None:
+        """Each run of pure steps is one piece, with its own copy of the constants that it reads."""
+        self._constants.update((s.outputs[0], s) for s in block.walk() if s.kind == "constant")
+        pieces, read_later = [], set(block.results)
+        groups = itertools.groupby(block.steps, lambda step: step.kind in PURE_STEPS)
+        for is_pure, steps in reversed([(key, list(group)) for key, group in groups]):
+            outputs = [v for step in steps for v in step.outputs if v in read_later]
+            pieces.append((is_pure, steps, outputs))
+            read_later.update(self._passed_to(steps))
+        for is_pure, steps, outputs in reversed(pieces):
+            if not is_pure:
+                self._run_each(steps)
+            elif outputs:
+                self._run_pure(steps, outputs)
+
+    def _passed_to(self, steps: Sequence[Step]) -> Iterator[Variable]:
+        for step in steps:
+            is_pure = step.kind in PURE_STEPS
+            yield from (v for v in step.inputs if not (is_pure and v in self._constants))
+            for block in step.blocks:
+                yield from (*self._passed_to(block.steps), *block.results)
+
+    def _run_pure(self, steps: Sequence[Step], outputs: Sequence[Variable]) -> None:
+        own = {step.outputs[0] for step in steps}
+        outer = dict.fromkeys(v for step in steps for v in step.inputs if v not in own)
+        constants = [self._constants[v] for v in outer if v in self._constants]
+        inputs = {v: self._values[v] for v in outer if v not in self._constants}
+        results = straight_line.run([*constants, *steps], inputs, outputs)
+        self._values.update(zip(outputs, results, strict=True))
+
     def _read(self, variables: Sequence[Variable]) -> list[Value]:
-        return [self._values[v.number] if v.size else None for v in variables]
+        return [self._values[v] if v.size else None for v in variables]
 
     def _numbers(self, variable: Variable, numbers: np.ndarray) -> Value:
         """From their bits, which keeps every value exact."""

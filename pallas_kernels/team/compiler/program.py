@@ -14,6 +14,7 @@ import numpy as np
 
 from pallas_kernels.team import TeamPolicy
 
+PURE_STEPS = ("constant", "take", "compute", "quick")  # Functions of registers alone.
 # These need every lane of the team, and those every lane of one thread.
 TEAM_COLLECTIVES = ("team_reduce", "team_scan", "team_broadcast")
 TEAM_STEPS = (*TEAM_COLLECTIVES, "barrier", "team_any", "release_scratch")

@@ -19,6 +19,8 @@ from pallas_kernels.team.compiler import subscripts
 
 Rewrite = Callable[..., Any]
 
+_LONGEST_CHAIN = 8  # Of additions. Longer ones would lose accuracy, and wait on themselves.
+
 
 def extreme(dtype: np.dtype, highest: bool) -> np.ndarray:
     """The identity of a minimum, or with `highest` off that of a maximum."""
@@ -35,6 +37,22 @@ def _fold(join: Rewrite, identity: Rewrite, x: jax.Array, *, axes: Any, **_: Any
     rows = jnp.moveaxis(x, axes, range(len(axes))).reshape(-1, *kept)
     while (half := len(rows) // 2) > 0:
         rows = jnp.concatenate([join(rows[:half], rows[half : 2 * half]), rows[2 * half :]])
+    return rows[0]
+
+
+def _sum(x: jax.Array, *, axes: Any, **_: Any) -> jax.Array:
+    """Floats are added in chains, in which a product and its sum are one instruction."""
+    if not x.size or not jnp.issubdtype(x.dtype, np.inexact):
+        return _fold(jnp.add, lambda _: 0, x, axes=axes)
+    kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    rows = jnp.moveaxis(x, axes, range(len(axes))).reshape(-1, *kept)
+    while len(rows) > 1:
+        width = team.ceil_div(len(rows), _LONGEST_CHAIN)
+        whole = len(rows) // width
+        *terms, rest = lax.split(rows, [width] * whole + [len(rows) % width])
+        rows = functools.reduce(lax.add, terms)
+        if len(rest):
+            rows = jnp.concatenate([rows[: len(rest)] + rest, rows[len(rest) :]])
     return rows[0]
 
 
@@ -157,7 +175,7 @@ REWRITES: dict[str, Rewrite] = {
     "le_to": lambda a, b: _total_order(a) <= _total_order(b),
     "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
     "select_n": _select,
-    "reduce_sum": functools.partial(_fold, jnp.add, lambda _: 0),
+    "reduce_sum": _sum,
     "reduce_prod": functools.partial(_fold, jnp.multiply, lambda _: 1),
     "reduce_min": functools.partial(_fold, jnp.minimum, lambda dtype: extreme(dtype, True)),
     "reduce_max": functools.partial(_fold, jnp.maximum, lambda dtype: extreme(dtype, False)),

@@ -18,10 +18,11 @@ from jax.extend.core import Literal
 
 from pallas_kernels import team
 from pallas_kernels.team.arithmetic import FUNCTIONS
-from pallas_kernels.team.compiler import quick, stored
+from pallas_kernels.team.compiler import pruning, quick, stored
+from pallas_kernels.team.compiler.builder import Builder
 from pallas_kernels.team.compiler.calls import member_call
 from pallas_kernels.team.compiler.moves import MOVES
-from pallas_kernels.team.compiler.program import Block, Step, Variable, Variables
+from pallas_kernels.team.compiler.program import Block, Variables
 from pallas_kernels.team.compiler.rewrites import COMPLEX_REWRITES, REWRITES, Rewrite
 from pallas_kernels.team.compiler.stored import Stored
 
@@ -44,9 +45,8 @@ class Translator:
 
     def __init__(self, subject: str, routines: Mapping[str, Rewrite]) -> None:
         self._subject, self._routines = subject, routines
-        self._numbers = itertools.count()
-        self._steps: list[Step] = []
-        self._outermost: list[Step] = []
+        self._builder = Builder()
+        self._traced: dict[Any, Any] = {}
         self._in_registers: dict[Stored, Parts] = {}
         self._source: Any = None  # The equation that the user wrote, not one inside it.
 
@@ -54,11 +54,10 @@ class Translator:
         """Each constant is an array or a `Stored`. The first arguments may be `inputs` too."""
 
         def run(*parameters: Parts) -> list[Parts]:
-            self._outermost = self._steps
             known = [x if isinstance(x, Stored) else self._constant(x, x.dtype) for x in constants]
             return self._run(jaxpr, known, [*inputs, *parameters])
 
-        return self._block([v.aval for v in jaxpr.invars[len(inputs) :]], run)
+        return pruning.pruned(self._block([v.aval for v in jaxpr.invars[len(inputs) :]], run))
 
     def _refuse(self, problem: str, mend: str) -> Unsupported:
         if self._source is None:
@@ -75,8 +74,7 @@ class Translator:
             return value
         if value not in self._in_registers:
             parts = self._new(jax.ShapeDtypeStruct((value.size,), value.dtype))
-            source = self._source and self._source.source_info
-            self._outermost.append(Step("read", (), parts, value.name, (), source))
+            self._builder.read(value.name, parts)
             self._in_registers[value] = parts
         return self._in_registers[value]
 
@@ -90,50 +88,39 @@ class Translator:
                 "use bool, integers of 8 bits or more, floats of 16 or more, or complex numbers",
             )
 
-    def _new(self, aval: Any) -> Parts:
+    def _check(self, aval: Any) -> None:
         self._check_type(aval.dtype)
         if aval.size > LONGEST_VALUE:
             raise self._refuse(
                 f"an array of shape {aval.shape}, and a thread may hold {LONGEST_VALUE} elements",
                 "pass it as an input or keep it in scratch, and load a part at a time",
             )
-        count, dtype = 1 + team.is_complex(aval.dtype), team.part_type(aval.dtype)
-        return tuple(Variable(next(self._numbers), aval.size, dtype) for _ in range(count))
 
-    def _add(
-        self, kind: str, inputs: Variables, outputs: Variables, detail: Any, *blocks: Block
-    ) -> None:
-        source = self._source and self._source.source_info
-        self._steps.append(Step(kind, inputs, outputs, detail, blocks, source))
+    def _new(self, aval: Any) -> Parts:
+        self._check(aval)
+        count, dtype = 1 + team.is_complex(aval.dtype), team.part_type(aval.dtype)
+        return tuple(self._builder.variable(aval.size, dtype) for _ in range(count))
 
     def _block(self, avals: Sequence[Any], function: Callable[..., Sequence[Parts]]) -> Block:
-        outer, self._steps = self._steps, []
-        parameters = list(map(self._new, avals))
-        results = list(map(self._loaded, function(*parameters)))
-        steps, self._steps = self._steps, outer
+        with self._builder.block() as steps:
+            parameters = list(map(self._new, avals))
+            results = list(map(self._loaded, function(*parameters)))
         return Block(_flat(parameters), tuple(steps), _flat(results))
 
     def _constant(self, value: Any, dtype: np.dtype) -> Parts:
-        parts = self._new(jax.ShapeDtypeStruct(np.shape(value), dtype))
+        self._check(jax.core.ShapedArray(np.shape(value), dtype))
         value = np.asarray(value).astype(dtype)
-        for part, numbers in zip(parts, (value.real, value.imag), strict=False):
-            self._add("constant", (), (part,), numbers.tobytes())
-        return parts
+        parts = (value.real, value.imag) if team.is_complex(dtype) else (value,)
+        return tuple(map(self._builder.constant, parts))
 
     def _take(self, sources: Sequence[Parts], places: np.ndarray) -> Parts:
         """The elements at these places, counted through all the sources."""
-
-        def take(*variables: Variable) -> Variable:
-            variables = tuple(v for v in variables if v.size) or variables
-            if len(variables) == 1 and np.array_equal(places.flat, range(variables[0].size)):
-                return variables[0]
-            (taken,) = self._new(jax.ShapeDtypeStruct(places.shape, variables[0].dtype))
-            self._add("take", variables, (taken,), tuple(places.ravel().tolist()))
-            return taken
-
-        return tuple(itertools.starmap(take, zip(*sources, strict=True)))
+        self._check(jax.core.ShapedArray(places.shape, sources[0][0].dtype))
+        return tuple(self._builder.take(part, places) for part in zip(*sources, strict=True))
 
     def _broadcast(self, value: Parts, aval: Any, shape: Sequence[int]) -> Parts:
+        if aval.shape == shape:
+            return value
         return self._take([value], np.broadcast_to(np.arange(aval.size).reshape(aval.shape), shape))
 
     def _run(self, jaxpr: Any, constants: Any, arguments: Sequence[Any]) -> list[Parts]:
@@ -154,8 +141,9 @@ class Translator:
         outer = self._source
         if outer is None or outer.primitive.name in ("while", "cond", "scan", "member"):
             self._source = equation
+            self._builder.source = equation.source_info
         yield
-        self._source = outer
+        self._source, self._builder.source = outer, outer and outer.source_info
 
     def _call(self, closed: Any, arguments: Sequence[Parts]) -> list[Parts]:
         jaxpr = getattr(closed, "jaxpr", closed)  # Before JAX 0.11, some are closed and some not.
@@ -173,7 +161,7 @@ class Translator:
             return self._call(params.get("jaxpr") or params["call_jaxpr"], inputs)
         if name == "call_hi_primitive":  # A function, such as searchsorted, that JAX expands late.
             expand = equation.primitive.to_lojax
-            return self._rewritten(lambda *xs: expand(*xs, **params), inputs, avals)
+            return self._rewritten(expand, inputs, avals, params)
         if name == "while":
             return self._while(inputs, results, **params)
         if name == "cond":
@@ -181,22 +169,21 @@ class Translator:
         if name in self._routines:
             return self._routine(name, inputs, avals, params)
         if name == "scan":  # Its rewrite may index an input that is still in memory.
-            return self._rewritten(lambda *xs: REWRITES[name](*xs, **params), inputs, avals)
+            return self._rewritten(REWRITES[name], inputs, avals, params)
         if inputs and isinstance(x := inputs[0], Stored):
             if MOVES.get(name) is MOVES["copy"] or stored.keeps_order(
                 name, params, avals[0], results[0]
             ):
                 return inputs
             if name in stored.READS and (name != "slice" or x.size > stored.LONGEST_READ_WHOLE):
-                read = functools.partial(stored.READS[name], x, avals[0].shape, **params)
-                return self._rewritten(read, inputs[1:], avals[1:])
+                read = functools.partial(stored.READS[name], x, avals[0].shape)
+                return self._rewritten(read, inputs[1:], avals[1:], params)
         inputs = list(map(self._loaded, inputs))
         if equation.primitive is member_call:
             return self._member_call(inputs, **params)
         if equation.primitive in quick.PRIMITIVES:
-            parts = self._new(results[0])
-            self._add("quick", inputs[0], parts, quick.PRIMITIVES[equation.primitive])
-            return [parts]
+            method, (x,) = quick.PRIMITIVES[equation.primitive], inputs[0]
+            return [(self._builder.pure("quick", (x,), method, x.size, x.dtype),)]
         if name in MOVES:
             return self._move(name, inputs, avals, params)
         if name == "iota":
@@ -212,7 +199,7 @@ class Translator:
         is_complex = any(team.is_complex(aval.dtype) for aval in (*avals, *results))
         if rewrite := (is_complex and COMPLEX_REWRITES.get(name)) or REWRITES.get(name):
             with contextlib.suppress(NotImplementedError):
-                return self._rewritten(lambda *xs: rewrite(*xs, **params), inputs, avals)
+                return self._rewritten(rewrite, inputs, avals, params)
         keeps_bits = name != "bitcast_convert_type" or avals[0].shape == results[0].shape
         if name in FUNCTIONS and not is_complex and keeps_bits:
             if params.get("rounding_method") == lax.RoundingMethod.TO_NEAREST_EVEN:
@@ -225,16 +212,17 @@ class Translator:
 
     def _routine(self, name: str, inputs: Any, avals: Any, params: Any) -> list[Parts]:
         try:
-            return self._rewritten(lambda *xs: self._routines[name](*xs, **params), inputs, avals)
+            return self._rewritten(self._routines[name], inputs, avals, params)
         except NotImplementedError as error:
             raise self._refuse(str(error), "call it outside the kernel") from None
 
-    def _rewritten(self, function: Callable[..., Any], inputs: Any, avals: Any) -> list[Parts]:
-        with team.kernel_settings():
-            closed = jax.make_jaxpr(function)(
-                *(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in avals)
-            )
-        return self._call(closed, inputs)
+    def _rewritten(self, rewrite: Rewrite, inputs: Any, avals: Any, params: Any) -> list[Parts]:
+        types = tuple(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in avals)
+        key = rewrite, types, tuple(params.items())
+        if key not in self._traced:
+            with team.kernel_settings():
+                self._traced[key] = jax.make_jaxpr(lambda *xs: rewrite(*xs, **params))(*types)
+        return self._call(self._traced[key], inputs)
 
     def _move(self, name: str, inputs: list[Parts], avals: Any, params: Any) -> Sequence[Parts]:
         if MOVES[name] is MOVES["copy"]:
@@ -249,20 +237,16 @@ class Translator:
         self, function: str, inputs: Sequence[Parts], avals: Any, result: Any
     ) -> Parts:
         operands = [
-            x
-            if aval.size == 1 < max(a.size for a in avals)
-            else self._broadcast(x, aval, result.shape)
+            x if aval.size == 1 else self._broadcast(x, aval, result.shape)
             for x, aval in zip(inputs, avals, strict=True)
         ]
+        compute, dtype = self._builder.compute, team.part_type(result.dtype)
         if function in ("mul", "pow"):  # Their operands may have other types than their result.
-            for i, (part,) in enumerate(operands):
-                if part.dtype != result.dtype:
-                    operands[i] = self._new(jax.ShapeDtypeStruct((part.size,), result.dtype))
-                    self._add("compute", (part,), operands[i], "convert_element_type")
-        parts = self._new(result)
-        for i, part in enumerate(parts):
-            self._add("compute", tuple(x[i % len(x)] for x in operands), (part,), function)
-        return parts
+            operands = [(compute("convert_element_type", dtype, *x),) for x in operands]
+        return tuple(
+            compute(function, dtype, *(x[i % len(x)] for x in operands))
+            for i in range(max(map(len, operands)))
+        )
 
     def _while(
         self,
@@ -283,13 +267,13 @@ class Translator:
         )
         outputs = list(map(self._new, avals))
         state = _flat(list(map(self._loaded, inputs[first:])))
-        self._add("loop", state, _flat(outputs), None, *blocks)
+        self._builder.add("loop", state, _flat(outputs), None, *blocks)
         return outputs
 
     def _cond(self, inputs: list[Parts], avals: Any, branches: Sequence[Any]) -> list[Parts]:
         blocks = tuple(self._block([], lambda b=b: self._call(b, inputs[1:])) for b in branches)
         outputs = list(map(self._new, avals))
-        self._add("switch", self._loaded(inputs[0]), _flat(outputs), None, *blocks)
+        self._builder.add("switch", self._loaded(inputs[0]), _flat(outputs), None, *blocks)
         return outputs
 
     def _member_call(
@@ -303,5 +287,5 @@ class Translator:
                 self._block(results * 2, lambda *ab: self._run(join.jaxpr, constants, ab))
             )
         outputs = list(map(self._new, results))
-        self._add(kind, _flat(inputs), _flat(outputs), detail, *blocks)
+        self._builder.add(kind, _flat(inputs), _flat(outputs), detail, *blocks)
         return outputs

@@ -104,5 +104,9 @@ def passing_on(name: str, avals: Sequence[Any], refusal: str) -> SampleFunction:
     """Marks results for `explain`, which then says why no kernel computed them."""
     with jaxprs.sample_settings():
         identity = jax.make_jaxpr(lambda *xs: xs)(*map(jaxprs.plain, avals))
-    layouts = (Layout(),) * len(avals)
-    return SampleFunction(name, identity, layouts, layouts, refusal)
+    return left_to_xla(name, identity, refusal)
+
+
+def left_to_xla(name: str, jaxpr: Any, refusal: str) -> SampleFunction:
+    operands, results = ((Layout(),) * len(xs) for xs in (jaxpr.in_avals, jaxpr.out_avals))
+    return SampleFunction(name, jaxpr, operands, results, refusal)

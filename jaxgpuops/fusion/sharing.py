@@ -50,6 +50,6 @@ def split(closed: Any, mapped: int) -> Split:
     return Split(jaxprs.pruned(whole, [True] * len(outputs), kept)[0], own_jaxpr, varies)
 
 
-def _is_far_too_large(variable: Var) -> bool:
+def _is_far_too_large(variable: Any) -> bool:
     """A broadcast costs a thread nothing, but a table made on the spot does."""
     return not isinstance(variable.aval.size, int) or variable.aval.size > 16 * LARGEST_REPEATED

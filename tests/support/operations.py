@@ -12,6 +12,11 @@ DEPTHWISE = np.stack([TAPS, TAPS[::-1]])[..., None]
 BLOCKED = jgo.BlockedLayout("A2a", (3,))
 X = random(np.random.default_rng(0), (8, 2, 2), "float32")
 
+
+def deformed(a):
+    return jnp.tanh(a) * a.sum() - a
+
+
 # Each maps a batch of 2 x 2 matrices to another.
 OPERATIONS = {
     "correlate": lambda x, **how: jgo.correlate(x, TAPS, "same", boundary="reflect", **how),
@@ -22,6 +27,7 @@ OPERATIONS = {
     "conv_transpose": lambda x, **how: jgo.conv_transpose(x, DEPTHWISE, padding=1, groups=2, **how),
     "eigh": lambda x, **how: jgo.eigh(x, **how).eigenvectors,
     "expmh": jgo.expmh,
+    "fused_vmap": lambda x, **how: jgo.fused_vmap(deformed, **how)(x),
     "mask_padding": lambda x, **how: jgo.mask_padding(x, 1, **how),
     "zero_pad": lambda x, **how: jax.vmap(lambda y: jgo.zero_pad(y, BLOCKED, **how))(x),
 }

@@ -1,5 +1,7 @@
 """A usual call of every public operation: its floating-point operands, and a function of them."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 
@@ -27,6 +29,15 @@ def doubled(member, x, out):
 
 def square(member, x):
     return jnp.square(member.load(x, member.league_rank * member.team_size + member.team_rank))
+
+
+def bent(matrix, vector):
+    return jnp.tanh(matrix @ vector) * vector
+
+
+@functools.cache
+def fused_bent(**how):
+    return jgo.fused_vmap(bent, (0, None), **how)
 
 
 def _call(function, *operands, **options):
@@ -64,6 +75,7 @@ CALLS = {
     "funmh": _call(
         lambda a, t, **how: jgo.funmh(a, lambda w, t: jnp.tanh(t * w), t, **how), MATRICES, BIAS
     ),
+    "fused_vmap": _call(lambda *xs, **how: fused_bent(**how)(*xs), MATRICES, BIAS),
     "mask_padding": _call(jgo.mask_padding, IMAGE, lengths=LENGTHS, fill_value=-1.0),
     "to_blocked": _call(jgo.to_blocked, IMAGE, layout=LAYOUT),
     "from_blocked": _call(jgo.from_blocked, BLOCKS, layout=LAYOUT),

@@ -83,6 +83,28 @@ def counts(value: Any, operands: list[Any]) -> Hashable:
     return key
 
 
+def tree(value: Any, operands: list[Any]) -> Hashable:
+    """For an argument of a user's function: JAX arrays in plain containers, or else no arrays."""
+    if type(value) is ConcreteArray:
+        return array(value, operands)
+    if not any(isinstance(x, jax.Array | np.ndarray) for x in jax.tree.leaves(value)):
+        return fingerprint(value)
+    key = _tree_of_arrays(value)
+    operands.append(jax.tree.map(alignment.aligned, value))
+    return key
+
+
+def _tree_of_arrays(value: Any) -> Hashable:
+    kind = type(value)
+    if kind is ConcreteArray:
+        return value.aval
+    if kind is dict:
+        return kind, *[(fingerprint(name), _tree_of_arrays(x)) for name, x in value.items()]
+    if kind is tuple or kind is list:
+        return kind, *map(_tree_of_arrays, value)
+    raise Unknowable
+
+
 def _converted(convert: Callable[[str, Any], jax.Array], value: Any) -> jax.Array:
     """Keeps small values from the host, since copying one costs more than a dispatch."""
     if type(value) is np.ndarray:

@@ -1,0 +1,172 @@
+"""What `fused_vmap` does under `jax.vmap`, where the arguments are those of one sample.
+
+It traces the function, and then calls the primitive on it, or leaves it to that `jax.vmap`.
+"""
+
+import contextvars
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.api_util import flatten_axes
+from jax.extend import source_info_util
+from jax.extend.core import jaxpr_as_fun
+
+from jaxgpuops._core import compat, sharding
+from jaxgpuops._core.choice import Implementation
+from jaxgpuops.fusion import fit, jaxprs, sample, sharing
+from jaxgpuops.fusion.primitive import fused_call, refused
+from jaxgpuops.fusion.sample import Layout, SampleFunction
+from pallas_kernels.team.compiler.moves import MOVES
+
+LARGEST_CONSTANT = 64  # Elements of a NumPy array that become part of the kernel's text.
+
+# The choice of an outer call that only adds a batch axis to the calls inside it.
+outer_choice = contextvars.ContextVar[Implementation]("outer_choice", default="auto")
+
+
+def _name_of(f: Any) -> str:
+    return _name_of(f.func) if isinstance(f, functools.partial) else getattr(f, "__name__", "f")
+
+
+def _layout(aval: Any, axis: int | None) -> Layout:
+    return Layout(batch_last=aval.ndim > 0 and axis in (-1, aval.ndim))
+
+
+def _only_nests(jaxpr: Any) -> bool:
+    """Whether it does nothing but move axes around other fused calls."""
+    others = [e.primitive.name for e in jaxpr.eqns if e.primitive is not fused_call]
+    return len(others) < len(jaxpr.eqns) and all(name in MOVES for name in others)
+
+
+def _replaced(leaves: Sequence[Any], places: Sequence[int], values: Sequence[Any]) -> list[Any]:
+    changes = dict(zip(places, values, strict=True))
+    return [changes.get(i, leaf) for i, leaf in enumerate(leaves)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    f: Callable[..., Any]
+    in_axes: Any
+    out_axes: Any
+    implementation: Implementation
+    is_eager: bool
+
+    @property
+    def name(self) -> str:
+        return _name_of(self.f)
+
+    @property
+    def demands_kernel(self) -> bool:
+        return self.implementation in ("pallas", "interpret")
+
+    def run(self, args: Any, kwargs: Any) -> Any:
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        axes = flatten_axes("fused_vmap in_axes", structure, (self.in_axes, 0))
+        mapped = [i for i, axis in enumerate(axes) if axis is not None]
+        samples = [leaves[i] for i in mapped]
+
+        # Unmapped arguments reach f as they are, and any tracer among them becomes a constant.
+        @functools.wraps(self.f, updated=())
+        def of_samples(*values: Any) -> Any:
+            args, kwargs = jax.tree.unflatten(structure, _replaced(leaves, mapped, values))
+            return self.f(*args, **kwargs)
+
+        outcome = self._traced(of_samples, samples)
+        if isinstance(outcome, str):
+            return self._by_vmap(of_samples, samples, outcome)
+        closed, out_structure = outcome
+        if _only_nests(closed.jaxpr):
+            return self._by_inner_calls(of_samples, samples)
+        if self.implementation == "reference":
+            return self._by_vmap(of_samples, samples, 'implementation="reference"')
+
+        closed, shared = self._with_operands(closed)
+        parts = sharing.split(closed, len(samples))
+        function = self._function(parts, [axes[i] for i in mapped], out_structure)
+        if isinstance(why := fit.compile_for_thread(function), str):
+            return self._by_vmap(of_samples, samples, why)
+        return jax.tree.unflatten(out_structure, self._fused(function, parts, samples, shared))
+
+    def _traced(self, f: Callable[..., Any], samples: Sequence[Any]) -> tuple[Any, Any] | str:
+        """Its jaxpr and the tree of its results, or why the primitive can't carry it."""
+        try:
+            with jaxprs.sample_settings():
+                avals = [jaxprs.plain(jax.typeof(x)) for x in samples]
+                closed, results = jax.make_jaxpr(f, return_shape=True)(*avals)
+        except jax.errors.JAXTypeError:
+            if self.demands_kernel:
+                raise
+            return f"{self.name} reads the value of an array in Python"
+        if effectful := [equation for equation in closed.jaxpr.eqns if equation.effects]:
+            where = source_info_util.summarize(effectful[0].source_info)
+            return f"{self.name} has a side effect or a collective at {where}; move it out"
+        return closed, jax.tree.structure(results)
+
+    def _with_operands(self, closed: Any) -> tuple[Any, list[Any]]:
+        """Most constants become the last inputs, so that a new value compiles nothing."""
+
+        def stays(x: Any) -> bool:
+            is_small = not isinstance(x, jax.Array) and np.size(x) <= LARGEST_CONSTANT
+            return is_small and (x.dtype.kind in "biu" or not self.is_eager)
+
+        constants, jaxpr = jaxprs.constants_of(closed), closed.jaxpr
+        kept = {v: x for v, x in constants.items() if stays(x)}
+        passed = {v: x for v, x in constants.items() if v not in kept}
+        opened = jaxprs.assemble(closed, kept, [*jaxpr.invars, *passed], jaxpr.eqns, jaxpr.outvars)
+        return opened, list(passed.values())
+
+    def _function(
+        self, parts: sharing.Split, in_axes: Sequence[int], out_structure: Any
+    ) -> SampleFunction:
+        own, out_axes = parts.own, flatten_axes("fused_vmap out_axes", out_structure, self.out_axes)
+        operands = itertools.starmap(_layout, itertools.zip_longest(own.in_avals, in_axes))
+        results = map(_layout, own.out_avals, itertools.compress(out_axes, parts.varies))
+        return SampleFunction(self.name, own, tuple(operands), tuple(results))
+
+    def _fused(
+        self, function: SampleFunction, parts: sharing.Split, samples: Any, shared: Any
+    ) -> list[Any]:
+        ahead = self._ahead(parts.shared, shared)
+        count = len(function.operands) - len(samples)
+        operands, own = [*samples, *ahead[:count]], []
+        if function.results:
+            own = fused_call(*operands, function=function, implementation=self.implementation)
+        weak = [aval.weak_type for aval in function.jaxpr.out_avals]
+        own = [compat.weakly_typed(x) if w else x for x, w in zip(own, weak, strict=True)]
+        sources = iter(ahead[count:]), iter(own)
+        return [next(sources[varies]) for varies in parts.varies]
+
+    def _ahead(self, jaxpr: Any, shared: Sequence[Any]) -> list[Any]:
+        """On a mesh it goes through the primitive, which gives the results their types there."""
+        if not jaxpr.jaxpr.eqns or sharding.mesh_of(list(map(jax.typeof, shared))).empty:
+            return list(jaxpr_as_fun(jaxpr)(*shared))
+        function = sample.left_to_xla(self.name, jaxpr, "all samples share this part")
+        return fused_call(*shared, function=function, implementation="auto")
+
+    def _by_inner_calls(self, f: Callable[..., Any], samples: Sequence[Any]) -> Any:
+        token = outer_choice.set(self.implementation)
+        try:
+            return f(*samples)
+        finally:
+            outer_choice.reset(token)
+
+    def _by_vmap(self, f: Callable[..., Any], samples: Sequence[Any], why: str) -> Any:
+        if self.demands_kernel:
+            raise refused(why)
+        with jax.default_matmul_precision("highest"):
+            leaves, structure = jax.tree.flatten(f(*samples))
+        marked = {
+            i: x
+            for i, x in enumerate(leaves)
+            if isinstance(x, jax.core.Tracer) and isinstance(x.dtype, np.dtype) and not x.weak_type
+        }
+        if marked and not self.is_eager:
+            mark = sample.passing_on(self.name, list(map(jax.typeof, marked.values())), why)
+            results = fused_call(*marked.values(), function=mark, implementation="auto")
+            leaves = _replaced(leaves, list(marked), results)
+        return jax.tree.unflatten(structure, leaves)

@@ -9,7 +9,7 @@ from jaxgpuops._core.eager.cache import Cache
 from jaxgpuops._core.routines import ROUTINES
 from jaxgpuops.fusion import jaxprs
 from jaxgpuops.fusion.sample import SampleFunction
-from pallas_kernels.fusion import demand
+from pallas_kernels.fusion import demand, late_reads
 from pallas_kernels.fusion.problem import operand_name
 from pallas_kernels.team.compiler.program import Block
 from pallas_kernels.team.compiler.stored import Stored
@@ -65,6 +65,7 @@ def _compile(function: SampleFunction) -> Compiled | str:
             body = Translator(name, ROUTINES).body(jaxpr, function.jaxpr.consts, stored)
     except Unsupported as error:
         return str(error).removesuffix(".")
+    body = late_reads.in_branches(body)
     needs = demand.estimate(body)
     if needs.registers > MOST_REGISTERS:
         return (

@@ -15,6 +15,11 @@ def product(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(a, b, precision="highest")
 
 
+def times_real(a: jax.Array, factor: jax.Array | float) -> jax.Array:
+    """With no work on the factor's imaginary part."""
+    return lax.complex(a.real * factor, a.imag * factor) if jnp.iscomplexobj(a) else a * factor
+
+
 def adjoint(a: jax.Array) -> jax.Array:
     return a.mT.conj()
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.linalg.register_matrix import RegisterMatrix
 from pallas_kernels.team import Buffer, Member, Value
 
 TEAM_SIZE = team.WARPGROUP_SIZE
@@ -35,16 +34,11 @@ class Thread:
         self.index = self._first + member.team_rank
         self.live = self.index < batch
 
-    def read(self, batch: Buffer, rows: int, columns: int) -> RegisterMatrix:
-        """Zero past the end of the batch."""
-        count = rows * columns
-        start, width = self.index * count, team.access_width(count, batch.dtype.itemsize)
-        entries = self.member.load(batch, start, self.live, offsets=range(count), width=width)
-        return RegisterMatrix(self.member, rows, columns, entries)
-
-    def write(self, batch: Buffer, matrix: RegisterMatrix) -> None:
-        places = range(matrix.columns)
-        self.write_columns(batch, matrix.rows, list(map(matrix.column, places)), places)
+    def read(self, batch: Buffer, entries: int) -> list[Value]:
+        """Row by row, and zero past the end of the batch."""
+        start, width = self.index * entries, team.access_width(entries, batch.dtype.itemsize)
+        matrix = self.member.load(batch, start, self.live, offsets=range(entries), width=width)
+        return self.member.unstack(matrix)
 
     def write_columns(
         self, batch: Buffer, rows: int, columns: list[Value], places: Sequence[Value]

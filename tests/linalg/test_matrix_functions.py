@@ -60,7 +60,7 @@ def test_kernels_agree_with_scipy_in_value_and_derivative(n, dtype, how, x64):
         return jax.jvp(lambda a: jgo.expmh(a, **how), (a,), (da,))
 
     kernels = [step.kernel for step in jgo.explain(f, a, da, implementation=how)]
-    assert kernels.count("lane_products") == (2 if a[0].nbytes <= 256 else 0)
+    assert kernels.count("fused") == (2 if a[0].nbytes <= 256 else 0)
     expected = np.stack(
         [scipy.linalg.expm_frechet(*pair) for pair in zip(a + 0j, da + 0j, strict=True)], 1
     )

@@ -93,18 +93,19 @@ def qr(layout, target, a):
     return team.launch(body, policy, target, name="qr", inputs={"a": a}, outputs=outputs)
 
 
-def adjoint_product(target, a, b):
-    """Aᴴ B, in one thread's registers."""
-    (batch, inner, rows), columns = a.shape, b.shape[-1]
+def transposed(target, a):
+    """Through one thread's registers."""
+    batch, columns, rows = a.shape
 
-    def body(member, a, b, c):
-        own = thread.Thread(member, batch, max(inner, rows, columns) ** 2)
-        own.write(c, own.read(a, inner, rows).adjoint() @ own.read(b, inner, columns))
+    def body(member, a, c):
+        own = thread.Thread(member, batch, rows * columns)
+        entries = own.read(a, rows * columns)
+        vectors = [member.stack(entries[i * rows : (i + 1) * rows]) for i in range(columns)]
+        own.write_columns(c, rows, vectors, range(columns))
 
     policy = thread.policy(batch, thread.writing_scratch(rows * columns, a.dtype))
     outputs = {"c": jax.ShapeDtypeStruct((batch, rows, columns), a.dtype)}
-    inputs = {"a": a, "b": b}
-    return team.launch(body, policy, target, name="product", inputs=inputs, outputs=outputs)[0]
+    return team.launch(body, policy, target, name="transpose", inputs={"a": a}, outputs=outputs)[0]
 
 
 @pytest.mark.races
@@ -125,11 +126,11 @@ def test_a_crew_finds_a_qr_factorisation(layout, target):
 
 
 @pytest.mark.races
-def test_a_thread_multiplies_rectangular_matrices(target):
+def test_a_thread_moves_rectangular_matrices(target):
     rng, batch = np.random.default_rng(0), thread.TEAM_SIZE + 3
-    a, b = (np.round(4 * random(rng, (batch, 4, columns), np.complex64)) for columns in (2, 3))
+    a = random(rng, (batch, 4, 3), np.complex64)
     a[5] = np.nan
-    assert_same(jax.jit(functools.partial(adjoint_product, target))(a, b), a.conj().mT @ b)
+    assert_same(jax.jit(functools.partial(transposed, target))(a), a.mT)
 
 
 @pytest.mark.skipif(not CAN_COMPILE, reason="needs JAX's CUDA plugin, which is for Linux")
@@ -138,9 +139,9 @@ def test_a_thread_multiplies_rectangular_matrices(target):
     [
         (functools.partial(qr, TALL), [(7, TALL.rows, TALL.columns)], TALL.dtype),
         (functools.partial(qr, WIDE), [(18, WIDE.rows, WIDE.columns)], WIDE.dtype),
-        (adjoint_product, [(131, 4, 2), (131, 4, 3)], np.complex64),
+        (transposed, [(131, 4, 3)], np.complex64),
     ],
-    ids=["tall", "wide", "product"],
+    ids=["tall", "wide", "thread"],
 )
 def test_the_kernels_compile(kernel, shapes, dtype):
     on_gpu = functools.partial(kernel, team.Target(team.ASSUMED_DEVICE))

@@ -33,6 +33,14 @@ def _column_lengths(g: jax.Array) -> jax.Array:
     return largest * jnp.sqrt(jnp.square(sizes / largest[..., None, :]).sum(-2))
 
 
+def is_noise(g: jax.Array) -> jax.Array:
+    """Marks the pairs whose K may be truly zero. A small gap would magnify its rounding."""
+    eps, lengths = float(jnp.finfo(g.dtype).eps), _column_lengths(g)
+    pair_length = lengths[..., None, :] + lengths[..., :, None]
+    noise = jnp.minimum(PRODUCT_ERROR * eps * pair_length, eps ** (1 / 3) * jnp.abs(g))
+    return jnp.abs((g - adjoint(g)) / 2) <= jnp.minimum(noise, noise.mT)
+
+
 def _may_hide_vectors(w_bar: jax.Array, lengths: jax.Array, w: jax.Array, is_tangent: bool) -> Any:
     """Whether a pair of equal values may matter, though its vectors have no cotangent.
 
@@ -76,9 +84,7 @@ def _judge(
     else:
         # In float32 this leaves room for a caller's products in TF32.
         adds_nothing = jnp.abs(skew) <= 2 * eps**0.5 * typical_entry
-        # Values that are merely close would magnify the rounding of a K that is truly zero.
-        noise = jnp.minimum(PRODUCT_ERROR * eps * pair_length, eps ** (1 / 3) * jnp.abs(g))
-        g = jnp.where(~tied & (jnp.abs(skew) <= jnp.minimum(noise, noise.mT)), 0, g)
+        g = jnp.where(~tied & is_noise(g), 0, g)
     within_ties = jnp.where(is_accurate, quotients, np.nan)
     return [w_bar, g, jnp.where(tied & ~on_diagonal(g) & ~adds_nothing, within_ties, 0)]
 

@@ -70,15 +70,18 @@ def _value_tangents(v: jax.Array, moved: jax.Array) -> jax.Array:
     return (v.conj() * moved).sum(-2).real
 
 
-def _vector_tangents(v: jax.Array, v0: jax.Array, x: jax.Array) -> jax.Array:
-    dv = product(v0, x)
+def with_real_pivots(v: jax.Array, v0: jax.Array, dv: jax.Array) -> jax.Array:
+    """Turns each vector's phase in `dv`, so that its largest entry stays real."""
     if not jnp.iscomplexobj(v):
         return dv
-    # Turns each vector's phase so that its largest entry stays real. Among entries of one size,
-    # that is the one with the largest real part.
+    # Among entries of one size, that is the one with the largest real part.
     pivots = is_largest(v0.real)
     drift, size = (jnp.where(pivots, y, 0).sum(-2, keepdims=True) for y in (dv.imag, v.real))
     return dv - v * (drift / jnp.where(size == 0, 1, size)).astype(v.dtype) * 1j
+
+
+def _vector_tangents(v: jax.Array, v0: jax.Array, x: jax.Array) -> jax.Array:
+    return with_real_pivots(v, v0, product(v0, x))
 
 
 @jax.custom_jvp
@@ -94,6 +97,14 @@ def _followed_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any]) -> tupl
     moved = product(tangents[0], v)
     x, _ = _mixing(a, moved, v, w0, v0, blocks)
     return (w, v), (_value_tangents(v, moved), _vector_tangents(v, v0, x))
+
+
+def _with_first_derivatives_only(
+    w: jax.Array, v: jax.Array, columns: jax.Array, watched: jax.Array
+) -> Pair:
+    """A tied value has only a first derivative, so an outer one finds NaN."""
+    marks = undefined(columns, watched, when="moved")
+    return w - marks[..., 0, :].real, v - marks
 
 
 class Ties(NamedTuple):
@@ -119,14 +130,22 @@ class Motion(NamedTuple):
         """The results and their tangents: of the values, and then of the vectors if asked."""
         w, v, dw, dv, tied = self
         if tied is not None:
-            # A tied value has only a first derivative, so an outer one finds NaN.
-            in_result = undefined(tied.columns, tied.watched, when="moved")
+            w, v = _with_first_derivatives_only(w, v, tied.columns, tied.watched)
             in_tangent = undefined(tied.columns, tied.moved, tied.watched, when="moved")
-            w, v = w - in_result[..., 0, :].real, v - in_result
             dw -= in_tangent[..., 0, :].real
             dv -= undefined(tied.columns, tied.coupling, when="forward")
         count = 1 + vectors
         return [w, v][:count], [leading_values(dw, sizes), leading_square(dv, sizes)][:count]
+
+
+def _blocks(
+    w: jax.Array, tied: jax.Array, sizes: jax.Array | None, repeated_within: float | None
+) -> jax.Array:
+    if repeated_within is not None:
+        reach = repeated_within * spectral_radius(w)[..., None, None]
+        tied |= jnp.abs(w[..., None, :] - w[..., :, None]) <= reach
+    # The padding is zero, so it mixes with nothing, and may equal a real value.
+    return leading_square(tied, sizes, True)
 
 
 def motion(
@@ -138,12 +157,8 @@ def motion(
     repeated_within: float | None,
 ) -> Motion:
     """`a` and `da` are Hermitian, and zero past the sizes. The rest must have no derivatives."""
-    (w0, v0), blocks = solution, tied
-    if repeated_within is not None:
-        reach = repeated_within * spectral_radius(w0)[..., None, None]
-        blocks |= jnp.abs(w0[..., None, :] - w0[..., :, None]) <= reach
-    # The padding is zero, so it mixes with nothing, and may equal a real value.
-    blocks = leading_square(blocks, sizes, True)
+    w0, v0 = solution
+    blocks = _blocks(w0, tied, sizes, repeated_within)
     w, v = _followed(a, w0, v0, blocks)
     moved = product(da, v)
     dw, (x, n) = _value_tangents(v, moved), _mixing(a, moved, v, w0, v0, blocks)
@@ -170,3 +185,20 @@ def jvp(
     a, da = (leading_square(hermitian(x, triangle), sizes) for x in (a, da))
     tied = ties.tied_pairs(*solution, sizes, lax.stop_gradient(a))
     return motion(a, da, solution, tied, sizes, repeated_within).finished(sizes, vectors)
+
+
+def results(
+    a: jax.Array,
+    solution: Pair,
+    sizes: jax.Array | None = None,
+    *,
+    triangle: str | None,
+    repeated_within: float | None,
+) -> Pair:
+    """The values and vectors that `jvp` returns: `solution`, ready for an outer derivative."""
+    (w0, v0), a = solution, leading_square(hermitian(a, triangle), sizes)
+    tied = ties.tied_pairs(w0, v0, sizes, lax.stop_gradient(a))
+    w, v = _followed(a, w0, v0, _blocks(w0, tied, sizes, repeated_within))
+    if repeated_within is not None:
+        return w, v
+    return _with_first_derivatives_only(w, v, (tied & ~on_diagonal(v0)).any(-2), product(a, v0))

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgpuops.linalg.eigen.radius import spectral_radius
+from jaxgpuops.linalg.matrices import hermitian, on_diagonal
 
 Scalar = Callable[[jax.Array], jax.Array]
 
@@ -39,8 +40,12 @@ def _blur(point: jax.Array, gap: jax.Array, radius: jax.Array) -> jax.Array:
     return 32 * eps * radius + jnp.where(8 * gap < size, eps**0.5 * size, 0)
 
 
-def _difference(f: Scalar, radius: jax.Array, *unsorted: jax.Array) -> jax.Array:
-    points, eps = _sorted(unsorted), float(jnp.finfo(radius.dtype).eps)
+def _difference(f: Scalar, radius: jax.Array, *points: jax.Array) -> jax.Array:
+    return _of_ascending(f, radius, *_sorted(points))
+
+
+def _of_ascending(f: Scalar, radius: jax.Array, *points: jax.Array) -> jax.Array:
+    eps = float(jnp.finfo(radius.dtype).eps)
     # Each level of Newton's table holds values, and bounds on their errors.
     level = [(value, 2 * eps * jnp.abs(value)) for value in map(f, points)]
     coefficient = f
@@ -100,3 +105,19 @@ def divided_differences(
     for axis in reversed(range(order + 1)):
         table = jax.vmap(table, [0 if i == axis else None for i in range(order + 1)])
     return table(*[w] * (order + 1))
+
+
+def first_differences(
+    f: Callable[..., jax.Array], w: jax.Array, *parameters: jax.Array
+) -> jax.Array:
+    """The same for order 1, if `w` ascends. A thread then does each value and each pair once."""
+    if f in _CLOSED_FORMS:
+        return divided_differences(f, w, order=1)
+
+    def of_value(x: jax.Array) -> jax.Array:
+        return f(x, *parameters)
+
+    of_pair = functools.partial(_of_ascending, of_value, spectral_radius(w))
+    table = jax.vmap(jax.vmap(of_pair, (None, 0)), (0, None))(w, w)
+    slopes = jax.vmap(_next_coefficient(of_value, 1))(w)
+    return jnp.where(on_diagonal(table), slopes[None, :], hermitian(table, "U"))

@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -20,15 +20,11 @@ import numpy as np
 from jax import lax
 from jax.interpreters import ad
 
-from jaxgpuops._core import axes
-from jaxgpuops._core.choice import Implementation
-from jaxgpuops._core.operation import ForRules, Operation
-from jaxgpuops._core.primitive import define
-from jaxgpuops._core.sharding import shard_batch_like, shard_like, vary_alike
-from jaxgpuops.linalg.eigen.differences import divided_differences
-from jaxgpuops.linalg.matrices import adjoint, hermitian, product
-from pallas_kernels import team
-from pallas_kernels.linalg.eigen import plan, register_products
+from jaxgpuops._core import rule_primitive, wide
+from jaxgpuops._core.operation import ForRules
+from jaxgpuops._core.sharding import result_aval, shard_batch_like, shard_like, vary_alike
+from jaxgpuops.linalg.eigen.differences import divided_differences, first_differences
+from jaxgpuops.linalg.matrices import FUSED_ORDER, adjoint, hermitian, product, times_real
 
 # f(one eigenvalue, *parameters) -> a real scalar.
 Function = Callable[..., jax.Array]
@@ -39,11 +35,10 @@ def derivative(
     spectrum: Sequence[jax.Array],
     parameters: Sequence[jax.Array],
     directions: Sequence[jax.Array],
-    implementation: Implementation,
 ) -> jax.Array:
     """`spectrum` is (a, w, v). A parameter leads with the batch's axes, or axes of one for them."""
     a, w, v = spectrum
-    order = len(directions)
+    order, n = len(directions), w.shape[-1]
 
     def table_of(w: jax.Array, *parameters: jax.Array) -> jax.Array:
         if w.ndim == 1:
@@ -54,22 +49,20 @@ def derivative(
         )
 
     parameters = [shard_batch_like(p, jax.typeof(w), w.ndim - 1) for p in parameters]
-    table = table_of(*lax.stop_gradient((w, *parameters)))
+    if order == 1 and w.ndim == 1 and isinstance(n, int) and n <= FUSED_ORDER:
+        table = first_differences(f, *lax.stop_gradient((w, *parameters)))
+    else:
+        table = table_of(*lax.stop_gradient((w, *parameters)))
     # Under shard_map, w and the parameters keep the types that a user's f was traced with.
     a, v, table, *directions = vary_alike([a, v, table, *directions])
-    # The decomposition has honoured "pallas". Products with no kernel of ours are XLA's to do.
-    how = (
-        "auto" if implementation != "reference" and _unsupported(a, order=order) else implementation
-    )
-    operands = a, w, v, table, *parameters, *directions
-    return _frechet.bind(*operands, f=ForRules(f), order=order, implementation=how)[0]
+    return _frechet(a, w, v, table, *parameters, *directions, f=ForRules(f), order=order)[0]
 
 
-def _reference(
+def _compute(
     a: jax.Array, w: jax.Array, v: jax.Array, table: jax.Array, *rest: jax.Array, order: int, f: Any
 ) -> list[jax.Array]:
     if not order:
-        return [hermitian(product(v * table[..., None, :], adjoint(v)), None)]
+        return [hermitian(product(times_real(v, table[..., None, :]), adjoint(v)), None)]
     batch = a.ndim - 2
     in_basis = [product(adjoint(v), product(hermitian(e, None), v)) for e in rest[-order:]]
 
@@ -77,25 +70,27 @@ def _reference(
         """Along the table's axes i and i + 1."""
         return jnp.expand_dims(e, [batch + j for j in range(order + 1) if j not in (i, i + 1)])
 
-    chains = sum(
+    chains: Any = sum(
         math.prod(itertools.starmap(link, enumerate(ordering)))
         for ordering in itertools.permutations(in_basis)
     )
-    middle = (table * chains).sum(range(batch + 1, batch + order))
+    middle = times_real(chains, table).sum(range(batch + 1, batch + order))
     return [hermitian(product(v, product(middle, adjoint(v))), None)]
 
 
-def _unsupported(a: Any, *_: Any, order: int, **__: Any) -> str | None:
-    return plan.unsupported_products(a.shape[-1], a.dtype, order)
-
-
-def _kernel(
-    chosen: plan.ProductPlan, target: team.Target, *operands: jax.Array, order: int, f: Any
+def _in_thread(
+    a: jax.Array, w: jax.Array, v: jax.Array, table: jax.Array, *rest: jax.Array, order: int, f: Any
 ) -> list[jax.Array]:
-    inputs = {"v": operands[2], "table": operands[3]}
+    """A thread keeps only what its results need, so Hermitian products take one triangle."""
+    if order > 1:
+        return _compute(a, w, v, table, *rest, order=order, f=f)
     if order:
-        inputs["direction"] = operands[-1]
-    return register_products.from_basis(chosen, target, inputs)
+        direction = times_real(rest[-1], 0.5)
+        in_basis = product(adjoint(v), product(hermitian(direction + adjoint(direction), "U"), v))
+        left = product(v, hermitian(times_real(in_basis, table), "U"))
+    else:
+        left = times_real(v, table[..., None, :])
+    return [hermitian(product(left, adjoint(v)), "U")]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,62 +125,54 @@ def _along_parameter(
     return (slopes * weights[..., None, None, :].astype(slopes.dtype)).sum(-1)
 
 
-def _jvp(
-    primals: Sequence[jax.Array],
-    tangents: Sequence[jax.Array | None],
-    *,
-    f: ForRules,
-    order: int,
-    implementation: Implementation,
-) -> tuple[list[jax.Array], list[jax.Array | None]]:
-    (result,) = _frechet.bind(*primals, f=f, order=order, implementation=implementation)
+def _tangent_terms(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array | None], f: ForRules, order: int
+) -> Iterator[jax.Array]:
     split = len(primals) - order
     spectrum, parameters, directions = primals[:3], primals[4:split], primals[split:]
-    terms = []
     if tangents[0] is not None:
-        terms.append(
-            derivative(f.value, spectrum, parameters, [*directions, tangents[0]], implementation)
-        )
+        yield derivative(f.value, spectrum, parameters, [*directions, tangents[0]])
     for i, tangent in enumerate(tangents[4:split]):
 
         def slope(along: jax.Array, i: int = i) -> jax.Array:
-            moved = derivative(
-                _Slope(f.value, i), spectrum, [*parameters, along], directions, implementation
-            )
+            moved = derivative(_Slope(f.value, i), spectrum, [*parameters, along], directions)
             # A matrix of size 0 has zero vectors, and a stand-in value at which f may be NaN.
             return jnp.where((spectrum[2] != 0).any((-2, -1), keepdims=True), moved, 0)
 
         if tangent is not None:
-            terms.append(_along_parameter(slope, tangent, result.ndim - 2))
+            yield _along_parameter(slope, tangent, primals[0].ndim - 2)
     for i, tangent in enumerate(tangents[split:], split):
         if tangent is not None:
-            operands = *primals[:i], tangent, *primals[i + 1 :]
-            terms += _frechet.bind(*operands, f=f, order=order, implementation=implementation)
-    terms = [shard_like(term, jax.typeof(result)) for term in terms]
-    return [result], [functools.reduce(jnp.add, terms) if terms else None]
+            yield from _frechet(*primals[:i], tangent, *primals[i + 1 :], f=f, order=order)
 
 
-def _transpose(
-    cotangents: Sequence[jax.Array], *operands: Any, **params: Any
-) -> list[jax.Array | None]:
-    swapped = [cotangents[0].conj() if ad.is_undefined_primal(x) else x for x in operands]
-    result = _frechet.bind(*swapped, **params)[0].conj()
-    return [result if ad.is_undefined_primal(x) else None for x in operands]
+def _jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[Any], *, f: ForRules, order: int
+) -> tuple[list[jax.Array], list[Any]]:
+    (result,) = _frechet(*primals, f=f, order=order)
+    aval = jax.typeof(result)
+    with wide.enabled_for(*(x.dtype for x in primals)):
+        moved = rule_primitive.nonzero(tangents)
+        terms = [shard_like(term, aval) for term in _tangent_terms(primals, moved, f, order)]
+        total = functools.reduce(jnp.add, terms) if terms else ad.Zero(aval.to_tangent_aval())
+    return [result], [total]
 
 
-# Call it by `bind`, since a plain call would make w and the parameters vary as the rest do.
-_frechet = define(
-    Operation(
-        name="matrix_function",
-        result_types=lambda a, *_, **__: [jax.ShapeDtypeStruct(a.shape, a.dtype)],
-        axes=lambda a, *_, **__: [axes.Batch()] * (a.ndim - 2),
-        reference=_reference,
-        plan=lambda target, a, *_, **__: plan.ProductPlan(
-            math.prod(a.shape[:-2]), a.shape[-1], np.dtype(a.dtype)
-        ),
-        kernel=_kernel,
-        jvp=_jvp,
-        transpose=_transpose,
-        unsupported=_unsupported,
-    )
+def _transpose(cotangents: Sequence[Any], *operands: Any, **params: Any) -> list[jax.Array | None]:
+    if type(cotangents[0]) is ad.Zero:
+        return [None] * len(operands)
+    with wide.enabled_for(cotangents[0].dtype):
+        swapped = [cotangents[0].conj() if ad.is_undefined_primal(x) else x for x in operands]
+        result = _frechet(*swapped, **params)[0].conj()
+    return [shard_like(result, x.aval) if ad.is_undefined_primal(x) else None for x in operands]
+
+
+_frechet = rule_primitive.define(
+    "frechet",
+    _compute,
+    lambda a, *rest, **_: [result_aval(a, [a, *rest], range(a.ndim - 2))],
+    _jvp,
+    _transpose,
+    routine=_in_thread,
+    varies_alike=False,
 )

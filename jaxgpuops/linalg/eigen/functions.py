@@ -12,15 +12,13 @@ from jax import lax
 from jaxgpuops._core import eager
 from jaxgpuops._core.arguments import as_array
 from jaxgpuops._core.choice import Implementation, check_implementation
-from jaxgpuops._core.sharding import shard_batch_like
+from jaxgpuops._core.sharding import vary_alike
+from jaxgpuops.fusion.jaxprs import sample_settings
+from jaxgpuops.linalg import in_threads
 from jaxgpuops.linalg.arguments import as_square_matrices, over_batch
 from jaxgpuops.linalg.eigen import frechet, scalar
-from jaxgpuops.linalg.eigen.primitive import solve_at
-from jaxgpuops.linalg.eigen.radius import spectral_radius
-from jaxgpuops.linalg.eigen.sizes import as_sizes, leading_square, leading_values
-
-# In ε. A covariance that is summed over m samples in turn errs by up to 0.2 √m of them.
-SUMMING_ERROR = 64
+from jaxgpuops.linalg.eigen.sizes import as_sizes
+from jaxgpuops.linalg.eigen.spectral import MatrixFunction, in_one_kernel
 
 
 @eager.cached(a=eager.array, floor=eager.array, sizes=eager.counts)
@@ -37,7 +35,7 @@ def sqrtmh(
             read, and the result is zero outside it.
         implementation: "auto", "pallas", "interpret" or "reference".
     """
-    return _of_positive(jnp.sqrt, a, {}, floor, sizes, implementation)
+    return _of_positive("sqrtmh", jnp.sqrt, a, {}, floor, sizes, implementation)
 
 
 @eager.cached(a=eager.array, floor=eager.array, sizes=eager.counts)
@@ -45,7 +43,7 @@ def inv_sqrtmh(
     a: Any, *, floor: Any = None, sizes: Any = None, implementation: Implementation = "auto"
 ) -> jax.Array:
     """The inverse square root of each positive definite matrix. The arguments are `sqrtmh`'s."""
-    return _of_positive(lax.rsqrt, a, {}, floor, sizes, implementation)
+    return _of_positive("inv_sqrtmh", lax.rsqrt, a, {}, floor, sizes, implementation)
 
 
 @eager.cached(a=eager.array, floor=eager.array, sizes=eager.counts)
@@ -53,7 +51,7 @@ def logmh(
     a: Any, *, floor: Any = None, sizes: Any = None, implementation: Implementation = "auto"
 ) -> jax.Array:
     """The logarithm of each positive definite matrix. The arguments are `sqrtmh`'s."""
-    return _of_positive(jnp.log, a, {}, floor, sizes, implementation)
+    return _of_positive("logmh", jnp.log, a, {}, floor, sizes, implementation)
 
 
 @eager.cached(a=eager.array, p=eager.array, floor=eager.array, sizes=eager.counts)
@@ -64,21 +62,22 @@ def powmh(
 
     A whole power takes negative eigenvalues too. The other arguments are `sqrtmh`'s.
     """
-    return _of_positive(scalar.power, a, {"p": p}, floor, sizes, implementation)
+    return _of_positive("powmh", scalar.power, a, {"p": p}, floor, sizes, implementation)
 
 
 @eager.cached(a=eager.array, sizes=eager.counts)
 def expmh(a: Any, *, sizes: Any = None, implementation: Implementation = "auto") -> jax.Array:
     """The exponential of each matrix. The arguments are `sqrtmh`'s."""
     a, sizes = _checked(a, sizes, implementation)
-    return _built_in(jnp.exp, a, [], sizes, implementation)
+    return _built_in(MatrixFunction("expmh", (jnp.exp,), implementation), a, [], sizes)
 
 
 @eager.cached(a=eager.array, sizes=eager.counts)
 def project_psd(a: Any, *, sizes: Any = None, implementation: Implementation = "auto") -> jax.Array:
     """The nearest positive semidefinite matrix to each. The arguments are `sqrtmh`'s."""
     a, sizes = _checked(a, sizes, implementation)
-    return _built_in(scalar.positive_part, a, [], sizes, implementation)
+    f = MatrixFunction("project_psd", (scalar.positive_part,), implementation)
+    return _built_in(f, a, [], sizes)
 
 
 @eager.cached(a=eager.array, args=eager.array, sizes=eager.counts)
@@ -101,14 +100,30 @@ def funmh(
     """
     a, sizes = _checked(a, sizes, implementation)
     parameters = [_as_parameter(f"args[{i}]", x, a) for i, x in enumerate(args)]
-    spectrum = _decompose(a, sizes, implementation)
-    parts, captured = scalar.trace(f, spectrum[1], parameters)
-    parameters += [jnp.expand_dims(x, tuple(range(a.ndim - 2))) for x in captured]
-    results = [_apply(part, spectrum, parameters, sizes, implementation) for part in parts]
-    if len(results) == 1:
-        return results[0]
-    real, imaginary = (x.astype(np.promote_types(a.dtype, np.complex64)) for x in results)
-    return real + imaginary * 1j
+    traced = _for_one_thread(f, a, parameters) if in_threads.suits(a, implementation) else None
+    fuses, traced = traced is not None, traced or _for_the_batch(f, a, parameters, sizes)
+    parameters += [jnp.expand_dims(x, tuple(range(a.ndim - 2))) for x in traced.captured]
+    function = MatrixFunction("funmh", traced.parts, implementation)
+    if fuses:
+        return in_one_kernel(function, a, parameters, sizes)
+    return function(a, parameters, sizes)
+
+
+def _for_one_thread(f: Any, a: jax.Array, parameters: list[jax.Array]) -> scalar.Traced | None:
+    """None if it has a side effect or a collective."""
+    value = jax.ShapeDtypeStruct((), np.finfo(a.dtype).dtype)
+    with sample_settings():
+        traced = scalar.trace(f, [value, *(in_threads.sample_type(x, x.ndim) for x in parameters)])
+    return None if traced.has_effects else traced
+
+
+def _for_the_batch(
+    f: Any, a: jax.Array, parameters: list[jax.Array], sizes: jax.Array | None
+) -> scalar.Traced:
+    """Under shard_map, its arguments must vary as the values and the parameters will."""
+    like = a if sizes is None else vary_alike([a, sizes])[0]
+    value = jnp.zeros_like(like, np.finfo(a.dtype).dtype, shape=())
+    return scalar.trace(f, [value, *(jnp.zeros_like(x, shape=()) for x in parameters)])
 
 
 def _checked(a: Any, sizes: Any, implementation: Any) -> tuple[jax.Array, jax.Array | None]:
@@ -127,6 +142,7 @@ def _as_parameter(name: str, value: Any, a: jax.Array) -> jax.Array:
 
 
 def _of_positive(
+    function_name: str,
     f: frechet.Function,
     a: Any,
     arguments: Mapping[str, Any],
@@ -143,53 +159,14 @@ def _of_positive(
         if jnp.iscomplexobj(x):
             raise TypeError(f"{name} has dtype {x.dtype}; pass real numbers, or use funmh.")
         parameters.append(x.astype(np.finfo(a.dtype).dtype))
-    return _built_in(f, a, parameters, sizes, implementation, round_up=floor is None)
+    function = MatrixFunction(function_name, (f,), implementation, rounds_up=floor is None)
+    return _built_in(function, a, parameters, sizes)
 
 
-@functools.partial(jax.jit, static_argnames=("f", "implementation", "round_up"))
+@functools.partial(jax.jit, static_argnames="f")
 def _built_in(
-    f: frechet.Function,
-    a: jax.Array,
-    parameters: list[jax.Array],
-    sizes: jax.Array | None,
-    implementation: Implementation,
-    round_up: bool = False,
+    f: MatrixFunction, a: jax.Array, parameters: list[jax.Array], sizes: jax.Array | None
 ) -> jax.Array:
-    a, w, v = _decompose(a, sizes, implementation)
-    if round_up and w.size:
-        allowance = _rounding_allowance(w, sizes)
-        counts_as_zero = (w < 0) & (w >= -allowance[..., None])
-        if f is scalar.power:  # A whole power takes a negative value as it is.
-            p = shard_batch_like(parameters[0], jax.typeof(w), w.ndim - 1)
-            counts_as_zero &= (p != jnp.round(p))[..., None]
-            parameters = [p, allowance]
-        w = jnp.where(counts_as_zero, 0, w)
-    return _apply(f, (a, w, v), parameters, sizes, implementation)
-
-
-def _rounding_allowance(w: jax.Array, sizes: jax.Array | None) -> jax.Array:
-    """How far below zero rounding may put a value of a positive semidefinite matrix."""
-    n = w.shape[-1] if sizes is None else sizes.astype(w.dtype)
-    return (n + SUMMING_ERROR) * float(jnp.finfo(w.dtype).eps) * spectral_radius(w)
-
-
-def _decompose(
-    a: jax.Array, sizes: jax.Array | None, implementation: Implementation
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """(a, w, v). Derivatives go through `a` alone, and the padding repeats the first value."""
-    w, v = solve_at(a, sizes, implementation=implementation)
-    if sizes is not None:
-        w = leading_values(w, sizes, jnp.where(sizes[..., None] > 0, w[..., :1], 1))
-    return leading_square(a, sizes), w, v
-
-
-def _apply(
-    f: frechet.Function,
-    spectrum: tuple[jax.Array, jax.Array, jax.Array],
-    parameters: list[jax.Array],
-    sizes: jax.Array | None,
-    implementation: Implementation,
-) -> jax.Array:
-    if 0 in spectrum[0].shape:
-        return spectrum[0]
-    return leading_square(frechet.derivative(f, spectrum, parameters, [], implementation), sizes)
+    if in_threads.suits(a, f.implementation):
+        return in_one_kernel(f, a, parameters, sizes)
+    return f(a, parameters, sizes)

@@ -17,7 +17,8 @@ from jaxgpuops._core.choice import Implementation, Setting
 from jaxgpuops._core.operation import ForRules, Lax, Operation, Route
 from jaxgpuops._core.primitive import define
 from jaxgpuops._core.sharding import shard_like
-from jaxgpuops.linalg.eigen import derivative, reference
+from jaxgpuops.linalg import in_threads
+from jaxgpuops.linalg.eigen import derivative, reference, tiny_derivative
 from jaxgpuops.linalg.eigen.slower import why_slower
 from pallas_kernels import team
 from pallas_kernels.linalg.eigen import householder_ql, plan, register_jacobi
@@ -67,15 +68,10 @@ def _jvp(
     if 0 in a.shape:
         return [w, v][: 1 + vectors], [None] * (1 + vectors)
     a, da = (shard_like(x, jax.typeof(v)) for x in (a, tangents[0]))
-    return derivative.jvp(
-        a,
-        da,
-        (w, v),
-        *sizes,
-        triangle=triangle,
-        vectors=vectors,
-        repeated_within=repeated_within.value,
-    )
+    how = {"triangle": triangle, "vectors": vectors, "repeated_within": repeated_within.value}
+    if in_threads.suits(a, implementation):
+        return tiny_derivative.jvp(a, da, (w, v), *sizes, **how, implementation=implementation)
+    return derivative.jvp(a, da, (w, v), *sizes, **how)
 
 
 def solve_at(

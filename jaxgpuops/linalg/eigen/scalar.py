@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +58,7 @@ def _reduces_a_scalar(jaxpr: Any) -> bool:
     )
 
 
-def _trace_elementwise(f: Any, scalars: Sequence[jax.Array]) -> Any:
+def _trace_elementwise(f: Any, scalars: Sequence[Any]) -> Any:
     if not callable(f):
         raise TypeError(f"f must be a function, not {type(f).__name__}; call funmh(a, f, *args).")
     try:
@@ -75,15 +75,17 @@ def _trace_elementwise(f: Any, scalars: Sequence[jax.Array]) -> Any:
     return traced
 
 
-def trace(
-    f: Any, w: jax.Array, parameters: Sequence[jax.Array]
-) -> tuple[list[Callable[..., jax.Array]], list[jax.Array]]:
-    """A user's function as its real part, then any imaginary part; and the tracers it captures.
+class Traced(NamedTuple):
+    parts: tuple[Callable[..., jax.Array], ...]  # The real part, and then any imaginary part.
+    captured: list[jax.Array]  # Tracers, which each part takes after the parameters.
+    has_effects: bool
 
-    Each part takes those after the parameters. Derivatives call it later, when `f` itself might
-    see other variables.
+
+def trace(f: Any, scalars: Sequence[Any]) -> Traced:
+    """A user's function of one value and the parameters, for which `scalars` stand.
+
+    Derivatives call its parts later, when `f` itself might see other variables.
     """
-    scalars = [jnp.zeros_like(x, shape=()) for x in (w, *parameters)]
     traced = _trace_elementwise(f, scalars)
     jaxpr, count = traced.jaxpr, len(scalars)
     captured: list[jax.Array] = [x for x in traced.consts if isinstance(x, jax.core.Tracer)]
@@ -99,4 +101,5 @@ def trace(
         return evaluate
 
     is_complex = jnp.issubdtype(traced.out_avals[0].dtype, jnp.complexfloating)
-    return list(map(part, [jnp.real, jnp.imag] if is_complex else [jnp.asarray])), captured
+    parts = tuple(map(part, [jnp.real, jnp.imag] if is_complex else [jnp.asarray]))
+    return Traced(parts, captured, bool(jaxpr.effects))

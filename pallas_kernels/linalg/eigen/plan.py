@@ -15,7 +15,6 @@ from pallas_kernels.linalg.layout import Layout
 MAX_ORDER = 512
 # Past these Jacobi runs out of registers, and compiles slowly. A team is then about as fast.
 LARGEST_ORDER_IN_REGISTERS = {"float32": 11, "float64": 9, "complex64": 8, "complex128": 6}
-LARGEST_PRODUCT_BYTES = 256  # Of a matrix, so that three fit in one thread's registers.
 # Two columns to a thread halve the overhead of a step. Past here too few matrices fit in an SM
 # for that to keep it busy.
 LARGEST_PAIRED_ORDER = 72
@@ -45,11 +44,6 @@ class RegisterPlan:
 
     def __str__(self) -> str:
         return f"{self.policy}, one {self.order}x{self.order} matrix a thread"
-
-
-@dataclasses.dataclass(frozen=True)
-class ProductPlan(RegisterPlan):
-    kernel = "lane_products"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -167,12 +161,4 @@ def choose(
 def unsupported(n: int) -> str | None:
     if n > MAX_ORDER:
         return f"a is {n} x {n}, and the kernels take matrices up to {MAX_ORDER} x {MAX_ORDER}"
-    return None
-
-
-def unsupported_products(n: int, dtype: np.dtype, derivative_order: int) -> str | None:
-    if derivative_order > 1:
-        return "XLA does the products of higher derivatives"
-    if not isinstance(n, int) or n * n * dtype.itemsize > LARGEST_PRODUCT_BYTES:
-        return "XLA does the products of matrices past one thread's registers"
     return None

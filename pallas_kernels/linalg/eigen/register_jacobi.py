@@ -36,7 +36,7 @@ def eigh(
     ) -> None:
         thread = Thread(member, plan.batch, n * n)
         size: Value = sizes and member.load(sizes, thread.index, thread.live)
-        entries = member.unstack(thread.read(a, n, n).entries)
+        entries = thread.read(a, n * n)
         keys, values, columns = jacobi.decompose(
             member, entries, plan.dtype, size=size, triangle=triangle, vectors=plan.vectors
         )

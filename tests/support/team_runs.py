@@ -3,12 +3,15 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxgpuops import team
 from pallas_kernels.team import present_device
 from tests.support import helpers
 from tests.support.offline import CAN_COMPILE, compile_for_gpu
+
+LANES = 48  # Of `in_kernel`.
 
 
 def like(shape, dtype):
@@ -58,3 +61,24 @@ def in_each_lane(f, policy, *inputs, results, implementation):
             member.store(ref, row_places(ref, index), value)
 
     return run_for(body, policy, *inputs, out_shape=results, implementation=implementation)
+
+
+def in_kernel(f, *inputs, implementation):
+    """f of each row, in a lane of its own."""
+    results, policy = jax.eval_shape(jax.vmap(f), *inputs), team.TeamPolicy(2, LANES // 2)
+    return in_each_lane(
+        lambda _, *rows: f(*rows), policy, *inputs, results=results, implementation=implementation
+    )
+
+
+def assert_as_outside(f, *inputs, implementation):
+    found = in_kernel(f, *inputs, implementation=implementation)
+    expected = jax.jit(jax.vmap(f))(*jax.device_put(inputs, jax.devices("cpu")[0]))
+    for (path, actual), values in zip(
+        jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True
+    ):
+        assert actual.dtype == values.dtype
+        exact = np.float64 if actual.dtype == jnp.bfloat16 else actual.dtype
+        np.testing.assert_array_equal(
+            actual.astype(exact), np.asarray(values).astype(exact), str(path)
+        )

@@ -34,16 +34,15 @@ def four(member, x):
 @pytest.mark.parametrize(
     ("value", "message"),
     [
-        (lambda m, x: jnp.sort(four(m, x))[0], "`sort`.*outside the kernel"),
-        (lambda m, x: jnp.linalg.inv(four(m, x).reshape(2, 2)).sum(), "`inv`"),
+        (lambda m, x: jnp.fft.fft(four(m, x))[0].real, "`fft`.*outside the kernel"),
+        (lambda m, x: jnp.linalg.eigvals(four(m, x).reshape(2, 2))[0].real, "`eigvals`"),
         (lambda m, x: jax.scipy.special.gammaln(m.load(x, 0)), "`lgamma`"),
-        (lambda m, x: jnp.log(m.load(x, 0).astype(np.complex64)).real, "`log` of complex numbers"),
-        (
-            lambda m, x: lax.fori_loop(0, 2, lambda i, s: jnp.nextafter(s, s), m.load(x, 0)),
-            "`nextafter`",
-        ),
+        (lambda m, x: lax.fori_loop(0, 2, lambda i, s: lax.lgamma(s), m.load(x, 0)), "`lgamma`"),
+        (lambda m, x: lax.platform_dependent(m.load(x, 0), cpu=jnp.sin), "other platforms"),
+        (lambda m, x: jax.debug.print("{}", m.team_rank) or 0, "`debug_"),
+        (lambda m, x: jax.new_ref(four(m, x))[0], "`new_ref`"),
         (lambda m, x: m.load(x, 0).astype(jnp.float8_e5m2).astype(x.dtype), "dtype float8_e5m2"),
-        (lambda m, x: jax.random.normal(jax.random.key(m.team_rank)), "dtype key"),
+        (lambda m, x: jax.random.normal(jax.random.key(0, impl="rbg")), "dtype key"),
         (lambda m, x: jnp.ones(5000).sum(), r"shape \(5000,\).*4096.*scratch"),
         (lambda m, x: four(m, x).at[0].apply(jnp.sin)[0], "`scatter`"),
     ],
@@ -52,6 +51,35 @@ def test_a_function_that_a_lane_cannot_run_is_named_with_its_line(value, message
     with pytest.raises(TypeError, match=message) as caught:
         trace(storing(value))
     assert f"test_errors.py:{value.__code__.co_firstlineno}" in str(caught.value)
+
+
+def unsupported(x):
+    return lax.lgamma(x)
+
+
+def with_own_slope(f):
+    f = jax.custom_jvp(f)
+    f.defjvp(lambda primals, tangents: (f(*primals), tangents[0]))
+    return f
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        jax.jit,
+        jax.checkpoint,
+        with_own_slope,
+        lambda f: jax.jit(jax.grad(lambda x: x * lax.stop_gradient(jax.jit(f)(x)))),
+        lambda f: lambda x: lax.cond(x > 0, jax.jit(f), jnp.sin, x),
+        lambda f: lambda x: lax.scan(lambda c, _: (f(c), c), x, length=99)[1][5],
+        lambda f: lambda x: lax.fori_loop(0, 2, lambda _, c: f(c), x, unroll=True),
+        lambda f: lambda x: jax.vmap(lambda v: lax.while_loop(jnp.isnan, f, v))(x[None])[0],
+    ],
+)
+def test_that_line_may_be_inside_the_users_own_functions(wrap):
+    line = unsupported.__code__.co_firstlineno + 1
+    with pytest.raises(TypeError, match=rf"`lgamma` at \S*test_errors.py:{line}:"):
+        trace(storing(lambda m, x: wrap(unsupported)(m.load(x, 0))))
 
 
 def only_in(rank, action):

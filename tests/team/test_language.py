@@ -7,40 +7,14 @@ import pytest
 import scipy.special
 from jax import lax
 
-from jaxgpuops import team
 from tests.support.helpers import assert_same, random, whole_numbers
-from tests.support.team_runs import in_each_lane
+from tests.support.team_runs import LANES, assert_as_outside, in_kernel
 
-LANES = 48
 FLOATS = ["bfloat16", "float16", "float32", "float64"]
 INTEGERS = ["int8", "uint8", "int16", "int32", "uint32", "int64", "uint64"]
 
 
-@pytest.fixture(autouse=True)
-def _as_users_have_it(x64):
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield
-
-
-def in_kernel(f, *inputs, implementation):
-    """f of each row, in a lane of its own."""
-    results, policy = jax.eval_shape(jax.vmap(f), *inputs), team.TeamPolicy(2, LANES // 2)
-    return in_each_lane(
-        lambda _, *rows: f(*rows), policy, *inputs, results=results, implementation=implementation
-    )
-
-
-def assert_as_outside(f, *inputs, implementation):
-    found = in_kernel(f, *inputs, implementation=implementation)
-    expected = jax.jit(jax.vmap(f))(*jax.device_put(inputs, jax.devices("cpu")[0]))
-    for (path, actual), values in zip(
-        jax.tree.leaves_with_path(found), jax.tree.leaves(expected), strict=True
-    ):
-        assert actual.dtype == values.dtype
-        exact = np.float64 if actual.dtype == jnp.bfloat16 else actual.dtype
-        np.testing.assert_array_equal(
-            actual.astype(exact), np.asarray(values).astype(exact), str(path)
-        )
+pytestmark = pytest.mark.usefixtures("as_users_have_it")
 
 
 def with_specials(x, specials):

@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,11 +23,11 @@ def _owners(names: np.ndarray) -> list[int]:
 
 
 class Builder:
-    def __init__(self) -> None:
-        self.source: Any = None  # Of the steps to come.
+    def __init__(self, source: Callable[[], Any]) -> None:
+        self._source = source  # Of the step in hand.
         self._variables: list[Variable] = []
         self._blocks: list[list[Step]] = []  # Those still open, from the outermost.
-        self._visible = collections.ChainMap[Any, Variable]()
+        self._visible = collections.ChainMap[Any, Any]()
         self._constants: dict[Variable, np.ndarray] = {}
         self._origins: dict[Variable, np.ndarray] = {}  # The names of what a take has moved.
 
@@ -50,11 +50,18 @@ class Builder:
     def add(
         self, kind: str, inputs: Variables, outputs: Variables, detail: Any, *blocks: Block
     ) -> None:
-        self._blocks[-1].append(Step(kind, inputs, outputs, detail, blocks, self.source))
+        self._blocks[-1].append(Step(kind, inputs, outputs, detail, blocks, self._source()))
 
     def read(self, name: str, outputs: Variables) -> None:
         """Outside every loop and branch."""
-        self._blocks[0].append(Step("read", (), outputs, name, (), self.source))
+        self._blocks[0].append(Step("read", (), outputs, name, (), self._source()))
+
+    def load(self, name: str, index: Variable, outputs: Variables) -> Variables:
+        """From an input, which never changes, so an earlier load's outputs may do instead."""
+        if (name, index) not in self._visible:
+            self._visible[name, index] = outputs
+            self.add("load", (index,), outputs, name)
+        return self._visible[name, index]
 
     def pure(
         self, kind: str, inputs: Variables, detail: Any, size: int, dtype: np.dtype

@@ -42,7 +42,7 @@ def _pad(x: Places, fill: Places, *, padding_config: Sequence[Sequence[int]]) ->
 
 _UNCHANGED = (
     "copy squeeze stop_gradient optimization_barrier name device_put reshard sharding_constraint "
-    "pvary"
+    "pvary stage random_clone"
 )
 MOVES: dict[str, Callable[..., Sequence[Places]]] = {
     **dict.fromkeys(_UNCHANGED.split(), _same),

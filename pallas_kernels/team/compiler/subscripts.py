@@ -3,13 +3,23 @@
 An index moves an array in steps of powers of two. The compiler drops what no result needs.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+
+COMBINERS: dict[str, Callable[[Any, Any], Any]] = {
+    "scatter-add": jnp.add,
+    "scatter-sub": jnp.subtract,
+    "scatter-mul": jnp.multiply,
+    "scatter-min": jnp.minimum,
+    "scatter-max": jnp.maximum,
+}
+_GATHERED_AT_ONCE = 2048  # Elements in the copies of an array, one for each row of indices.
 
 
 def _clamped(start: Any, last: int) -> jax.Array:
@@ -49,18 +59,22 @@ def dynamic_update_slice(x: jax.Array, update: jax.Array, *starts: Any) -> jax.A
     return jnp.where(inside, spread, x)
 
 
-def _windows(
-    x: jax.Array, indices: jax.Array, sizes: Sequence[int], axes: Sequence[int], batching: Any
-) -> Iterator[tuple[tuple[int, ...], list[Any], Any]]:
-    """For each row of indices: its place, where its window starts, and whether that fits in x."""
-    for place in np.ndindex(indices.shape[:-1]):
-        starts, fits = [jnp.int32(0)] * x.ndim, jnp.bool_(True)
-        for axis, source in batching:
-            starts[axis] = jnp.int32(place[source])
-        for i, axis in enumerate(axes):
-            start = starts[axis] = indices[(*place, i)]
-            fits &= start == _clamped(start, x.shape[axis] - sizes[axis])
-        yield place, starts, fits
+def _starts(rank: int, indices: jax.Array, axes: Sequence[int], batching: Any) -> list[jax.Array]:
+    """For each axis, where the window of each row of indices starts."""
+    rows = indices.shape[:-1]
+    starts = [jnp.zeros(rows, np.int32)] * rank
+    for axis, source in zip(*batching, strict=True):
+        starts[axis] = lax.broadcasted_iota(np.int32, rows, source)
+    for i, axis in enumerate(axes):
+        starts[axis] = indices[..., i]
+    return [start.ravel() for start in starts]
+
+
+def _fits(shape: Sequence[int], starts: Sequence[Any], sizes: Sequence[int]) -> jax.Array:
+    fits = jnp.bool_(True)
+    for start, length, size in zip(starts, shape, sizes, strict=True):
+        fits &= start == _clamped(start, length - size)
+    return fits
 
 
 def gather(
@@ -73,23 +87,32 @@ def gather(
     fill_value: Any,
     **_: Any,
 ) -> jax.Array:
-    numbers, rows = dimension_numbers, []
-    pairs = numbers.operand_batching_dims, numbers.start_indices_batching_dims
-    batching = list(zip(*pairs, strict=True))
-    for _place, starts, fits in _windows(
-        x, indices, slice_sizes, numbers.start_index_map, batching
-    ):
+    numbers, count = dimension_numbers, math.prod(indices.shape[:-1])
+    batching = numbers.operand_batching_dims, numbers.start_indices_batching_dims
+    starts = _starts(x.ndim, indices, numbers.start_index_map, batching)
+
+    def read(*starts: Any) -> jax.Array:
         window = dynamic_slice(x, *starts, slice_sizes=slice_sizes)
         if mode == lax.GatherScatterMode.FILL_OR_DROP:
-            window = jnp.where(fits, window, jnp.asarray(fill_value, x.dtype))
-        rows.append(window.squeeze((*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)))
-    result = jnp.stack(rows).reshape(indices.shape[:-1] + rows[0].shape)
+            fill = jnp.asarray(fill_value, x.dtype)
+            window = jnp.where(_fits(x.shape, starts, slice_sizes), window, fill)
+        return window.squeeze((*numbers.collapsed_slice_dims, *numbers.operand_batching_dims))
+
+    step, groups = max(_GATHERED_AT_ONCE // x.size, 1), []
+    for first in range(0, count, step):
+        read_all = jax.vmap(read, axis_size=min(step, count - first))
+        groups.append(read_all(*(start[first : first + step] for start in starts)))
+    result = jnp.concatenate(groups).reshape(indices.shape[:-1] + groups[0].shape[1:])
     return jnp.moveaxis(result, range(indices.ndim - 1, result.ndim), numbers.offset_dims)
 
 
+def overwrites(update_jaxpr: Any) -> bool:
+    """Whether a plain scatter is `.at[].set`, and not `.at[].apply`."""
+    return update_jaxpr is None or update_jaxpr.outvars == update_jaxpr.invars[1:]
+
+
 def overwrite(*operands: jax.Array, update_jaxpr: Any, **params: Any) -> jax.Array:
-    """`.at[].set`, or with an `update_jaxpr`, `.at[].apply`."""
-    if update_jaxpr is not None and update_jaxpr.outvars != update_jaxpr.invars[1:]:
+    if not overwrites(update_jaxpr):
         raise NotImplementedError
     return scatter(lambda old, new: new, *operands, **params)
 
@@ -110,11 +133,17 @@ def scatter(
     rows = jnp.moveaxis(updates, numbers.update_window_dims, range(indices.ndim - 1, updates.ndim))
     added = [*numbers.inserted_window_dims, *numbers.operand_batching_dims]
     rows = jnp.expand_dims(rows, [indices.ndim - 1 + axis for axis in added])
-    pairs = numbers.operand_batching_dims, numbers.scatter_indices_batching_dims
-    batching, sizes = list(zip(*pairs, strict=True)), rows.shape[indices.ndim - 1 :]
-    axes = numbers.scatter_dims_to_operand_dims
-    for place, starts, fits in _windows(x, indices, sizes, axes, batching):
-        spread, inside = _spread(rows[place], x.shape, starts)
-        applies = inside if mode == lax.GatherScatterMode.CLIP else inside & fits
-        x = jnp.where(applies, combine(x, spread), x)
+    batching = numbers.operand_batching_dims, numbers.scatter_indices_batching_dims
+    starts = _starts(x.ndim, indices, numbers.scatter_dims_to_operand_dims, batching)
+    sizes = rows.shape[indices.ndim - 1 :]
+
+    @jax.jit  # So that it is traced once.
+    def update(x: jax.Array, window: jax.Array, *starts: Any) -> jax.Array:
+        spread, applies = _spread(window, x.shape, starts)
+        if mode != lax.GatherScatterMode.CLIP:
+            applies &= _fits(x.shape, starts, sizes)
+        return jnp.where(applies, combine(x, spread), x)
+
+    for row in zip(rows.reshape(-1, *sizes), *starts, strict=True):
+        x = update(x, *row)
     return x

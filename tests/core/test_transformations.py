@@ -45,7 +45,7 @@ def test_nested_vmap_is_one_launch(operation):
     lowered = (
         jax.jit(f).trace(np.ones((3, 8, 5, 2, 2), np.float32)).lower(lowering_platforms=("cuda",))
     )
-    assert launches(lowered) == (2 if operation is jgo.expmh else 1, False)
+    assert launches(lowered) == (1, False)
     assert "stablehlo.while" not in lowered.as_text()
 
 

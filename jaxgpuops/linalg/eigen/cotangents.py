@@ -19,7 +19,7 @@ from jax.extend.core import primitives
 from jax.interpreters import ad
 
 from jaxgpuops._core import rule_primitive
-from jaxgpuops.linalg.matrices import adjoint, on_diagonal, product
+from jaxgpuops.linalg.matrices import adjoint, on_diagonal, over_real, product
 
 CONSTANTS = 4  # How many of the last operands are not linear.
 PRODUCT_ERROR = 16  # Of an entry of G, in ε times the length of its column.
@@ -53,7 +53,7 @@ def _may_hide_vectors(w_bar: jax.Array, lengths: jax.Array, w: jax.Array, is_tan
     return hides if is_tangent else hides | (no_vector & no_value)
 
 
-def _judge(
+def judge(
     w_bar: jax.Array,
     g: jax.Array,
     w: jax.Array,
@@ -62,13 +62,14 @@ def _judge(
     uses_values: bool,
     is_tangent: bool = False,
 ) -> list[jax.Array]:
+    """The cotangents of dw, X and N."""
     eps = float(jnp.finfo(w.dtype).eps)
     gaps, skew = w[..., None, :] - w[..., :, None], (g - adjoint(g)) / 2
     lengths = _column_lengths(g)
     pair_length = lengths[..., None, :] + lengths[..., :, None]
     typical_entry = pair_length * lax.rsqrt(jnp.asarray(w.shape[-1], w.dtype))
     divisors = jnp.where(gaps == 0, 1, gaps)
-    quotients = skew / divisors.astype(g.dtype)
+    quotients = over_real(skew, divisors)
 
     # The norm of the gradient's other terms.
     apart = jnp.hypot(_column_lengths(jnp.where(tied, 0, quotients)), w_bar)
@@ -152,5 +153,5 @@ judged_in_reverse = rule_primitive.define(
     "eigh_tangents", _first_two, _first_two, _forward_jvp, _forward_transpose, _drop_unused_vectors
 )
 _judged = rule_primitive.define(
-    "eigh_cotangents", _judge, lambda w, g, *_, **__: [w, g, g], _judged_jvp, _judged_transpose
+    "eigh_cotangents", judge, lambda w, g, *_, **__: [w, g, g], _judged_jvp, _judged_transpose
 )

@@ -138,7 +138,7 @@ class Motion(NamedTuple):
         return [w, v][:count], [leading_values(dw, sizes), leading_square(dv, sizes)][:count]
 
 
-def _blocks(
+def blocks_of(
     w: jax.Array, tied: jax.Array, sizes: jax.Array | None, repeated_within: float | None
 ) -> jax.Array:
     if repeated_within is not None:
@@ -158,7 +158,7 @@ def motion(
 ) -> Motion:
     """`a` and `da` are Hermitian, and zero past the sizes. The rest must have no derivatives."""
     w0, v0 = solution
-    blocks = _blocks(w0, tied, sizes, repeated_within)
+    blocks = blocks_of(w0, tied, sizes, repeated_within)
     w, v = _followed(a, w0, v0, blocks)
     moved = product(da, v)
     dw, (x, n) = _value_tangents(v, moved), _mixing(a, moved, v, w0, v0, blocks)
@@ -198,7 +198,7 @@ def results(
     """The values and vectors that `jvp` returns: `solution`, ready for an outer derivative."""
     (w0, v0), a = solution, leading_square(hermitian(a, triangle), sizes)
     tied = ties.tied_pairs(w0, v0, sizes, lax.stop_gradient(a))
-    w, v = _followed(a, w0, v0, _blocks(w0, tied, sizes, repeated_within))
+    w, v = _followed(a, w0, v0, blocks_of(w0, tied, sizes, repeated_within))
     if repeated_within is not None:
         return w, v
     return _with_first_derivatives_only(w, v, (tied & ~on_diagonal(v0)).any(-2), product(a, v0))

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxgpuops.linalg.eigen.radius import spectral_radius
 from jaxgpuops.linalg.eigen.sizes import leading_square
-from jaxgpuops.linalg.matrices import product, row_and_column
+from jaxgpuops.linalg.matrices import abs_squared, product, row_and_column
 
 # Less of either misses repeated values of rotated matrices, and more takes in distinct ones.
 ENTRY_ERROR = 4  # In ε.
@@ -26,7 +26,7 @@ def _overlaps(values: jax.Array, errors: jax.Array) -> jax.Array:
 
 def _quadratic_forms(a: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each column's vᴴ A v, and its variance if each entry of A errs by its own size."""
-    v_squared, a_squared = (jnp.square(jnp.abs(x)) for x in (v, a))
+    v_squared, a_squared = abs_squared(v), abs_squared(a)
     variance = (v_squared * product(a_squared, v_squared)).sum(-2)
     return (v.conj() * product(a, v)).sum(-2).real, variance
 
@@ -53,7 +53,7 @@ def tied_pairs(
     w, a = w * shrink, a * shrink[..., None].astype(a.dtype)
     on_a, variance = _quadratic_forms(a, v)
     if b is None:
-        on_b = jnp.square(jnp.abs(v)).sum(-2)
+        on_b = abs_squared(v).sum(-2)
     else:
         on_b, of_b = _quadratic_forms(b, v)
         variance += w * w * of_b

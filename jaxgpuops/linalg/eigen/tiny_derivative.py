@@ -1,7 +1,7 @@
 """The first derivative of tiny decompositions, as one kernel in either mode.
 
 Two primitives stand for `derivative`'s tangents and for their transpose. XLA and any further
-derivative get just that. A thread takes it only if it finds close values, and else `simple_values`.
+derivative get just that, and a thread gets `thread_derivative`.
 
 Both take (a, w, v), then the sizes if there are any, and then their linear operands.
 """
@@ -17,7 +17,8 @@ from jax.interpreters import ad
 
 from jaxgpuops._core import rule_primitive
 from jaxgpuops._core.choice import Implementation
-from jaxgpuops.linalg.eigen import derivative, simple_values
+from jaxgpuops.linalg.eigen import derivative
+from jaxgpuops.linalg.eigen.thread_derivative import Decomposition
 from jaxgpuops.linalg.in_threads import DERIVATIVE, InThreads
 
 _in_threads = InThreads("eigh_derivative")
@@ -35,6 +36,9 @@ class _Options:
         """(a, w, v, sizes, the linear operands)"""
         sizes = operands[3] if self.has_sizes else None
         return *operands[:3], sizes, operands[3 + self.has_sizes :]
+
+    def decomposition(self, a: Any, w: Any, v: Any, sizes: Any) -> Decomposition:
+        return Decomposition(a, w, v, sizes, self.triangle, self.repeated_within)
 
     def wanted(self, of_values: Any, of_vectors: Any) -> list[Any]:
         return [of_values] * self.values + [of_vectors] * self.vectors
@@ -54,35 +58,15 @@ def _gradient(*operands: jax.Array, options: _Options) -> list[jax.Array]:
 
 
 def _tangents_in_thread(*operands: jax.Array, options: _Options) -> list[jax.Array]:
-    _, w, v, sizes, (da,) = options.split(operands)
-    change = simple_values.in_basis(v, da, sizes, options.triangle)
-    dw = simple_values.value_tangents(change, sizes)
-    if not options.vectors:
-        return [dw]
-    dv = lax.cond(
-        simple_values.are_apart(w, sizes, options.repeated_within),
-        lambda: simple_values.vector_tangents(w, v, change, sizes),
-        lambda: _tangents(*operands, options=options)[-1],
-    )
-    return options.wanted(dw, dv)
+    *fixed, (da,) = options.split(operands)
+    return options.wanted(*options.decomposition(*fixed).tangents(da, options.vectors))
 
 
 def _gradient_in_thread(*operands: jax.Array, options: _Options) -> list[jax.Array]:
-    _, w, v, sizes, cotangents = options.split(operands)
-    textbook = functools.partial(
-        simple_values.gradient,
-        w,
-        v,
-        cotangents[0] if options.values else None,
-        cotangents[-1] if options.vectors else None,
-        sizes,
-        triangle=options.triangle,
-        drops_noise=not options.values and options.repeated_within is None,
-    )
-    if not options.vectors:
-        return [textbook()]
-    apart = simple_values.are_apart(w, sizes, options.repeated_within)
-    return [lax.cond(apart, textbook, lambda: _gradient(*operands, options=options)[0])]
+    *fixed, cotangents = options.split(operands)
+    w_bar = cotangents[0] if options.values else None
+    v_bar = cotangents[-1] if options.vectors else None
+    return [options.decomposition(*fixed).gradient(w_bar, v_bar)]
 
 
 def _for_each_matrix(routine: Callable[..., list[jax.Array]]) -> Callable[..., list[jax.Array]]:

@@ -171,7 +171,7 @@ class Translator:
         arrays = self._arrays
         if name == "iota":
             return arrays.constant(np.indices(result.shape)[params["dimension"]], result)
-        if name == "empty":
+        if name in ("empty", "empty2"):  # As a branch gives for the slopes of the others.
             return self._zeros(result)
         if name == "platform_index":
             return arrays.constant(self._platform(params["platforms"]), result)

@@ -14,10 +14,11 @@ from pallas_kernels.linalg.routines.arithmetic import parts, quotient
 
 def _multipliers(column: jax.Array, pivot: jax.Array) -> jax.Array:
     pivot = jnp.where(pivot == 0, 1, pivot)  # The column is then zero too, and stays so.
-    # A row that repeats the pivot's must get exactly 1, to leave exact zeros.
-    if jnp.iscomplexobj(column):
-        return jnp.where(column == pivot, 1, quotient(column, pivot))
-    return column / pivot
+    # A GPU's division is not exact. A multiple of the pivot's row must still leave exact zeros.
+    ratios = quotient(column, pivot)
+    if not jnp.iscomplexobj(column):
+        ratios += quotient(column - ratios * pivot, pivot)
+    return jnp.where(column == pivot, 1, ratios)
 
 
 @functools.partial(jax.jit, static_argnames="size")

@@ -49,7 +49,7 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.quick("interpret-3-3-float32")
+@pytest.mark.exhaustive
 @SHAPES
 def test_lu(kernel_implementation, m, n, dtype, rng):
     # After the random ones comes a matrix of ties, where the first candidate must win.
@@ -104,7 +104,7 @@ def test_cholesky(kernel_implementation, n, dtype, rng):
     assert np.isnan(factor[3:, lower]).all() and not factor[:, ~lower].any()
 
 
-@pytest.mark.quick("interpret-True-False")
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("unit_diagonal", [False, True])
 @pytest.mark.parametrize("lower", [False, True])
 def test_triangular_solves(kernel_implementation, lower, unit_diagonal, rng):

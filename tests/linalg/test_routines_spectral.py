@@ -107,7 +107,7 @@ def test_svd(kernel_implementation, m, n, dtype, full, rng):
     np.testing.assert_allclose(positive, abs(vh).max(-1), rtol=4 * np.finfo(dtype).eps)
 
 
-@pytest.mark.quick("interpret-3-3-float32")
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("m", "n", "dtype"), [(3, 3, "float32"), (5, 2, "float64"), (2, 4, "complex64")]
 )

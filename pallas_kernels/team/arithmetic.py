@@ -154,6 +154,10 @@ def interpret(function: str, target: np.dtype, *operands: jax.Array) -> jax.Arra
         return lax.select_n(*operands)
     if function == "round_to_even":
         return lax.round(operands[0], lax.RoundingMethod.TO_NEAREST_EVEN)
+    if function == "mul" and _is_float(target):
+        # XLA may compute a value twice, and fuse a product with its sum in only one of them.
+        product = lax.mul(*operands)
+        return lax.select(lax.ne(product, product), lax.full_like(product, np.nan), product)
     if function.endswith("_type"):
         return getattr(lax, function)(*operands, target)
     bitwise = function in ("and", "or", "xor", "not")

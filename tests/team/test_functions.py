@@ -113,6 +113,7 @@ def looping(m, i):
 
     whole = jax.vjp(lambda x, k: x * k, m[0], i)[1](m[1])[0]
     return (
+        jax.grad(lambda x: lax.cond(i > 0, jnp.prod, lambda x: (x**3).sum(), x))(m[0]),
         jax.vmap(halvings)(m[2]),
         jax.vmap(lambda x: lax.cond(x > 0, lambda: x * m[0], lambda: m[1]))(m[2]),
         running(m[0], unroll=True, reverse=True),
@@ -160,6 +161,16 @@ def test_special_functions_against_scipy(dtype, kernel_implementation):
     np.testing.assert_allclose(inverse, scipy.special.erfinv(x.astype(float)), 4 * float(info.eps))
     np.testing.assert_allclose(totals, expected, 4 * float(info.eps), 8 * float(info.eps))
     assert_same_numbers(neighbours, np.nextafter(x, y))
+
+
+@pytest.mark.exhaustive
+def test_functions_that_later_jax_makes_primitives(kernel_implementation):
+    def f(x, numbers=jnp):
+        return numbers.polyval(abs(x), abs(x)), numbers.sinc(x), numbers.logaddexp2(x, x[::-1])
+
+    x = random(np.random.default_rng(0), (LANES, 3), "float64")
+    found = in_kernel(f, x, implementation=kernel_implementation)
+    np.testing.assert_allclose(np.stack(found, 1), [f(row, np) for row in x], 1e-14, 1e-15)
 
 
 @pytest.mark.exhaustive

@@ -80,7 +80,26 @@ def reduce_precision(x: jax.Array, *, exponent_bits: int, mantissa_bits: int) ->
     return jnp.where(x != x, x, lax.bitcast_convert_type(bits & limits.min | size, x.dtype))
 
 
-def _polynomial(coefficients: Sequence[Any], x: jax.Array) -> jax.Array:
+def _half_turns(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """x less the nearest whole number, and -1 to the power of that."""
+    if not jnp.issubdtype(x.dtype, np.floating):
+        raise NotImplementedError
+    whole = jnp.rint(x)
+    return x - whole, 1 - 2 * (whole - 2 * jnp.floor(whole / 2))
+
+
+def sin_pi(x: jax.Array, **_: Any) -> jax.Array:
+    rest, parity = _half_turns(x)
+    return jnp.where(rest == 0, x * 0, parity * jnp.sin(math.pi * rest))
+
+
+def cos_pi(x: jax.Array, **_: Any) -> jax.Array:
+    rest, parity = _half_turns(x)
+    return parity * jnp.sin(math.pi * (0.5 - abs(rest)))
+
+
+def polynomial(coefficients: Sequence[Any], x: jax.Array) -> jax.Array:
+    """The highest power's comes first."""
     return functools.reduce(lambda total, c: total * x + c, coefficients)
 
 
@@ -104,8 +123,8 @@ def erf_inv(x: jax.Array) -> jax.Array:
     if x.dtype == np.float64:
         y = _double_erf_inv(size, w)
     else:
-        middle = _polynomial(_GILES_MIDDLE, w - 2.5)
-        tails = _polynomial(_GILES_TAILS, jnp.sqrt(w) - 3)
+        middle = polynomial(_GILES_MIDDLE, w - 2.5)
+        tails = polynomial(_GILES_TAILS, jnp.sqrt(w) - 3)
         y = size * jnp.where(w < 5, middle, tails)
     return jnp.copysign(jnp.where(size == 1, np.inf, y).astype(x.dtype), x)
 

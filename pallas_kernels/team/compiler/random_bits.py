@@ -28,7 +28,7 @@ def _cipher(k0: jax.Array, k1: jax.Array, a: jax.Array, b: jax.Array) -> list[ja
     return [a, b]
 
 
-def _counters(*, shape: tuple[int, ...]) -> list[jax.Array]:
+def _counters(*, shape: tuple[int, ...], **_: Any) -> list[jax.Array]:
     low = jnp.arange(math.prod(shape), dtype=np.uint32).reshape(shape)
     return [jnp.zeros_like(low), low]
 
@@ -43,17 +43,17 @@ def _wrapped(data: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(data, impl="threefry2x32")
 
 
-def _bits(keys: jax.Array, *, bit_width: int, shape: tuple[int, ...]) -> jax.Array:
+def _bits(keys: jax.Array, *, bit_width: int, shape: tuple[int, ...], **_: Any) -> jax.Array:
     data = jax.random.key_data(keys)
     return _for_each(lambda k: threefry_prng_impl.random_bits(k, bit_width, shape), keys.ndim, data)
 
 
-def _split(keys: jax.Array, *, shape: tuple[int, ...]) -> jax.Array:
+def _split(keys: jax.Array, *, shape: tuple[int, ...], **_: Any) -> jax.Array:
     data = jax.random.key_data(keys)
     return _wrapped(_for_each(lambda k: threefry_prng_impl.split(k, shape), keys.ndim, data))
 
 
-def _fold_in(keys: jax.Array, messages: jax.Array) -> jax.Array:
+def _fold_in(keys: jax.Array, messages: jax.Array, **_: Any) -> jax.Array:
     keys, messages = jnp.broadcast_arrays(keys, messages)
     data = jax.random.key_data(keys)
     return _wrapped(_for_each(threefry_prng_impl.fold_in, keys.ndim, data, messages))

@@ -53,6 +53,14 @@ REWRITES: dict[str, Rewrite] = {
     "add_any": jnp.add,
     "square": lambda x: x * x,
     "one_minus_square": lambda x: (1 + x) * (1 - x),
+    "fmuladd": lambda a, b, c, **_: a * b + c,
+    "polynomial": lambda x, *rising, **_: jnp.broadcast_arrays(
+        float_functions.polynomial(rising[::-1], x), x
+    )[0],
+    "sinpi": float_functions.sin_pi,
+    "cospi": float_functions.cos_pi,
+    "exp2m1": lambda x, **_: jnp.where(abs(x) < 1, jnp.expm1(x * math.log(2)), jnp.exp2(x) - 1),
+    "log2p1": lambda x, **_: jnp.log1p(x) / math.log(2),
     "integer_pow": _integer_power,
     "log2": lambda x, **_: jnp.log(x) / math.log(2),
     "logistic": lambda x, **_: 1 / (1 + jnp.exp(-x)),

@@ -37,19 +37,22 @@ def dynamic_slice(x: jax.Array, *starts: Any, slice_sizes: Sequence[int]) -> jax
     return x
 
 
-def _spread(window: jax.Array, shape: Sequence[int], starts: Sequence[Any]) -> tuple[Any, Any]:
+def _spread(
+    window: jax.Array, shape: Sequence[int], starts: Sequence[Any], applies: Any = True
+) -> tuple[Any, Any]:
     """An array of `shape` that has the window at `starts`, and which of its elements those are."""
     inside: Any = True
     for axis, (start, size) in enumerate(zip(starts, window.shape, strict=True)):
         if last := shape[axis] - size:
-            start = _clamped(start, last)
-            place = lax.broadcasted_iota(np.int32, shape, axis) - start
-            inside &= (place >= 0) & (place < size)
+            # A window that doesn't apply moves outside, which saves a test for each element.
+            start, applies = jnp.where(applies, _clamped(start, last), -size), True
+            place = lax.broadcasted_iota(np.int32, shape, axis)
+            inside &= place == start if size == 1 else (place >= start) & (place < start + size)
             if size > 1:  # One element broadcasts.
                 window = jnp.pad(window, [(0, last * (a == axis)) for a in range(len(shape))])
                 for bit in range(last.bit_length()):
                     window = jnp.where(start & (1 << bit), jnp.roll(window, 1 << bit, axis), window)
-    return window, inside
+    return window, inside & applies
 
 
 def dynamic_update_slice(x: jax.Array, update: jax.Array, *starts: Any) -> jax.Array:
@@ -139,10 +142,9 @@ def scatter(
 
     @jax.jit  # So that it is traced once.
     def update(x: jax.Array, window: jax.Array, *starts: Any) -> jax.Array:
-        spread, applies = _spread(window, x.shape, starts)
-        if mode != lax.GatherScatterMode.CLIP:
-            applies &= _fits(x.shape, starts, sizes)
-        return jnp.where(applies, combine(x, spread), x)
+        applies = mode == lax.GatherScatterMode.CLIP or _fits(x.shape, starts, sizes)
+        spread, inside = _spread(window, x.shape, starts, applies)
+        return jnp.where(inside, combine(x, spread), x)
 
     for row in zip(rows.reshape(-1, *sizes), *starts, strict=True):
         x = update(x, *row)

@@ -7,6 +7,7 @@ import contextvars
 import dataclasses
 import functools
 import itertools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,12 +17,17 @@ from jax.api_util import flatten_axes
 from jax.extend import source_info_util
 from jax.extend.core import jaxpr_as_fun
 
+import jaxgpuops
 from jaxgpuops._core import compat, sharding
 from jaxgpuops._core.choice import Implementation
 from jaxgpuops.fusion import fit, jaxprs, sample, sharing
+from jaxgpuops.fusion.calls import call_only
 from jaxgpuops.fusion.primitive import fused_call, refused
 from jaxgpuops.fusion.sample import Layout, SampleFunction
 from pallas_kernels.team.compiler.moves import MOVES
+
+# So that a reason names the user's line, also where that calls one of our functions.
+source_info_util.register_exclusion(os.path.dirname(jaxgpuops.__file__) + os.sep)
 
 LARGEST_CONSTANT = 64  # Elements of a NumPy array that become part of the kernel's text.
 
@@ -46,6 +52,47 @@ def _only_nests(jaxpr: Any) -> bool:
 def _replaced(leaves: Sequence[Any], places: Sequence[int], values: Sequence[Any]) -> list[Any]:
     changes = dict(zip(places, values, strict=True))
     return [changes.get(i, leaf) for i, leaf in enumerate(leaves)]
+
+
+def _has_constants(call: Any) -> bool:
+    inner = jaxprs.walk(call.params["jaxpr"].jaxpr)
+    return any(e.params["jaxpr"].consts for e in (call, *inner) if e.primitive.name == "jit")
+
+
+def _why_no_kernel(function: SampleFunction) -> str | None:
+    if isinstance(compiled := fit.compile_for_thread(function), str):
+        return compiled
+    for aval in (*function.jaxpr.in_avals, *function.jaxpr.out_avals):
+        if not isinstance(aval.dtype, np.dtype):
+            return f"{function.name} takes or returns dtype {aval.dtype}; pass its key_data instead"
+    return None
+
+
+def _can_be_marked(x: Any) -> bool:
+    """The primitive would gather a sample that is itself sharded."""
+    is_traced = isinstance(x, jax.core.Tracer) and isinstance(x.dtype, np.dtype)
+    return is_traced and not any(jax.typeof(x).sharding.spec)
+
+
+def _bind(function: SampleFunction, operands: Sequence[Any], how: Implementation) -> list[Any]:
+    """Gives the results the types that they have under `jax.vmap`.
+
+    Under shard_map, those of one call all vary over the same axes, so each set of axes takes one.
+    """
+    varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
+    if len(set(varying)) == 1:
+        results = fused_call(*operands, function=function, implementation=how)
+    else:
+        groups = [frozenset().union(*itertools.compress(varying, x)) for x in function.needs]
+        found = {
+            group: call_only(
+                fused_call, function, [x == group for x in groups], operands, implementation=how
+            )
+            for group in dict.fromkeys(groups)
+        }
+        results = [found[group][i] for i, group in enumerate(groups)]
+    pairs = zip(results, function.jaxpr.out_avals, strict=True)
+    return [compat.weakly_typed(x) if aval.weak_type else x for x, aval in pairs]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +135,7 @@ class Call:
         closed, shared = self._with_operands(closed)
         parts = sharing.split(closed, len(samples))
         function = self._function(parts, [axes[i] for i in mapped], out_structure)
-        if isinstance(why := fit.compile_for_thread(function), str):
+        if why := _why_no_kernel(function):
             return self._by_vmap(of_samples, samples, why)
         return jax.tree.unflatten(out_structure, self._fused(function, parts, samples, shared))
 
@@ -114,8 +161,12 @@ class Call:
             is_small = not isinstance(x, jax.Array) and np.size(x) <= LARGEST_CONSTANT
             return is_small and (x.dtype.kind in "biu" or not self.is_eager)
 
+        closed = jaxprs.inlined(closed, _has_constants)
+        if not sharding.mesh_of([v.aval for v in closed.jaxpr.constvars]).empty:
+            closed = jaxprs.without_mesh(closed)
         constants, jaxpr = jaxprs.constants_of(closed), closed.jaxpr
-        kept = {v: x for v, x in constants.items() if stays(x)}
+        # Copies: while JAX's 32-bit form of a NumPy array lives, JAX sees no change to that array.
+        kept = {v: np.array(x) for v, x in constants.items() if stays(x)}
         passed = {v: x for v, x in constants.items() if v not in kept}
         opened = jaxprs.assemble(closed, kept, [*jaxpr.invars, *passed], jaxpr.eqns, jaxpr.outvars)
         return opened, list(passed.values())
@@ -133,11 +184,8 @@ class Call:
     ) -> list[Any]:
         ahead = self._ahead(parts.shared, shared)
         count = len(function.operands) - len(samples)
-        operands, own = [*samples, *ahead[:count]], []
-        if function.results:
-            own = fused_call(*operands, function=function, implementation=self.implementation)
-        weak = [aval.weak_type for aval in function.jaxpr.out_avals]
-        own = [compat.weakly_typed(x) if w else x for x, w in zip(own, weak, strict=True)]
+        operands = [*samples, *ahead[:count]]
+        own = _bind(function, operands, self.implementation) if function.results else []
         sources = iter(ahead[count:]), iter(own)
         return [next(sources[varies]) for varies in parts.varies]
 
@@ -146,7 +194,7 @@ class Call:
         if not jaxpr.jaxpr.eqns or sharding.mesh_of(list(map(jax.typeof, shared))).empty:
             return list(jaxpr_as_fun(jaxpr)(*shared))
         function = sample.left_to_xla(self.name, jaxpr, "all samples share this part")
-        return fused_call(*shared, function=function, implementation="auto")
+        return _bind(function, shared, "auto")
 
     def _by_inner_calls(self, f: Callable[..., Any], samples: Sequence[Any]) -> Any:
         token = outer_choice.set(self.implementation)
@@ -160,13 +208,8 @@ class Call:
             raise refused(why)
         with jax.default_matmul_precision("highest"):
             leaves, structure = jax.tree.flatten(f(*samples))
-        marked = {
-            i: x
-            for i, x in enumerate(leaves)
-            if isinstance(x, jax.core.Tracer) and isinstance(x.dtype, np.dtype) and not x.weak_type
-        }
+        marked = {i: x for i, x in enumerate(leaves) if _can_be_marked(x)}
         if marked and not self.is_eager:
             mark = sample.passing_on(self.name, list(map(jax.typeof, marked.values())), why)
-            results = fused_call(*marked.values(), function=mark, implementation="auto")
-            leaves = _replaced(leaves, list(marked), results)
+            leaves = _replaced(leaves, list(marked), _bind(mark, list(marked.values()), "auto"))
         return jax.tree.unflatten(structure, leaves)

@@ -4,6 +4,7 @@ The cotangent of a shared operand is a sum over the batch.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -106,7 +107,12 @@ def _by_transposing_vmap(
         jaxpr = jax.make_jaxpr(backward)(*(jaxprs.plain(jax.typeof(x)) for x in arguments))
     inputs, outputs = ((Layout(),) * len(xs) for xs in (jaxpr.in_avals, jaxpr.out_avals))
     whole = SampleFunction(function.name, jaxpr, inputs, outputs, refusal=why)
-    return call(*arguments, function=whole, implementation="auto")
+    run = functools.partial(call, function=whole, implementation="auto")
+    shardings = [x.aval.sharding for x in operands if ad.is_undefined_primal(x)]
+    if mesh := next((s.mesh for s in shardings if s.mesh.explicit_axes), None):
+        with jax.sharding.use_abstract_mesh(mesh):  # A sample's type would have it gathered.
+            return jax.sharding.auto_axes(run, out_sharding=shardings)(*arguments)
+    return run(*arguments)
 
 
 def _into_tables(reads: tables.Reads, operands: Sequence[Any], found: Sequence[Any]) -> list[Any]:

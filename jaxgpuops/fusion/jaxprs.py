@@ -1,6 +1,7 @@
 """Small edits of jaxprs. All of them are closed, and have no effects."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -63,29 +64,62 @@ def pruned(
 
 def inlined(closed: Any, opens: Callable[[Any], bool]) -> Any:
     """With the equations of some calls of `jit` in their place, and on the caller's line."""
-    constants, equations = constants_of(closed), []
+    inliner, inputs = _Inliner(opens, constants_of(closed)), closed.jaxpr.invars
+    outputs = inliner.copy(closed.jaxpr, {v: v for v in (*inliner.constants, *inputs)}, None)
+    return assemble(closed, inliner.constants, inputs, inliner.equations, outputs)
 
-    def copy(jaxpr: Any, renamed: dict[Var, Any], source: Any) -> list[Any]:
+
+@dataclasses.dataclass
+class _Inliner:
+    opens: Callable[[Any], bool]
+    constants: dict[Var, Any]
+    equations: list[Any] = dataclasses.field(default_factory=list)
+
+    def copy(self, jaxpr: Any, renamed: dict[Var, Any], source: Any) -> list[Any]:
         def read(atom: Any) -> Any:
             return atom if isinstance(atom, Literal) else renamed[atom]
 
         for old in jaxpr.eqns:
             new = old.replace(invars=list(map(read, old.invars)), source_info=source)
-            if old.primitive.name == "jit" and opens(new):
+            if old.primitive.name == "jit" and self.opens(new):
                 inner = old.params["jaxpr"]
                 own = {v: Var(v.aval) for v in inner.jaxpr.constvars}
-                constants.update(zip(own.values(), inner.consts, strict=True))
+                self.constants.update(zip(own.values(), inner.consts, strict=True))
                 own |= dict(zip(inner.jaxpr.invars, new.invars, strict=True))
-                results = copy(inner.jaxpr, own, new.source_info)
+                results = self.copy(inner.jaxpr, own, new.source_info)
             else:
                 results = [Var(v.aval) for v in old.outvars]
-                equations.append(new.replace(outvars=results))
+                self.equations.append(new.replace(outvars=results))
             renamed.update(zip(old.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
 
-    inputs = closed.jaxpr.invars
-    outputs = copy(closed.jaxpr, {v: v for v in (*constants, *inputs)}, None)
-    return assemble(closed, constants, inputs, equations, outputs)
+
+def without_mesh(value: Any) -> Any:
+    """A jaxpr, or a param that may hold some, with a `plain` type for every array in it."""
+    if type(value) is tuple:
+        return tuple(map(without_mesh, value))
+    if not isinstance(value, ClosedJaxpr | Jaxpr):
+        return value
+    closed = value if isinstance(value, ClosedJaxpr) else ClosedJaxpr(value, ())
+    renamed: dict[Var, Var] = {}
+
+    def copy(atoms: Sequence[Any]) -> list[Any]:
+        arrays = (v for v in atoms if isinstance(v, Var) and type(v.aval) is jax.core.ShapedArray)
+        renamed.update({v: Var(plain(v.aval)) for v in arrays if v not in renamed})
+        return [renamed.get(v, v) if isinstance(v, Var) else v for v in atoms]
+
+    jaxpr = closed.jaxpr
+    equations = [
+        old.replace(
+            invars=copy(old.invars),
+            outvars=copy(old.outvars),
+            params={name: without_mesh(param) for name, param in old.params.items()},
+        )
+        for old in jaxpr.eqns
+    ]
+    constants = dict(zip(copy(jaxpr.constvars), closed.consts, strict=True))
+    new = assemble(closed, constants, copy(jaxpr.invars), equations, copy(jaxpr.outvars))
+    return new if closed is value else new.jaxpr
 
 
 def walk(jaxpr: Any) -> Iterator[Any]:
@@ -108,6 +142,9 @@ def outline(value: Any) -> Hashable:
 
 
 def _contents(array: Any) -> Hashable:
+    if isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+        with jax.core.eval_context():
+            return array.dtype, _contents(jax.random.key_data(array))
     array = np.asarray(array)
     return array.dtype, array.shape, array.tobytes()
 
@@ -124,6 +161,8 @@ def _outline_of_jaxpr(jaxpr: Any, constants: Sequence[Any]) -> Hashable:
         params = without_rule_params(equation.params)
         if equation.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
             params = {"call_jaxpr": params["call_jaxpr"]}
+        if equation.primitive.name == "custom_lin":  # It holds a rule, which may have no hash.
+            params = {"identity": id(equation)}
         return equation.primitive, outline(list(params.items())), tuple(map(atom, equation.invars))
 
     return (

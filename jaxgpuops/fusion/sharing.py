@@ -24,11 +24,22 @@ def _is_large(atom: Any) -> bool:
     return not isinstance(atom.aval.size, int) or atom.aval.size > LARGEST_REPEATED
 
 
+def _has_backward_rule(equation: Any) -> bool:
+    """Such a rule needn't be linear, and `jax.vmap` gives it the sum of the samples' cotangents."""
+    inner = (e for jaxpr in jaxprs.jaxprs_in_params(equation.params) for e in jaxprs.walk(jaxpr))
+    return any(e.primitive.name == "custom_vjp_call" for e in (equation, *inner))
+
+
+def _is_for_all_samples(equation: Any) -> bool:
+    """Whether it is computed ahead, if it reads no sample."""
+    return any(map(_is_large, equation.invars)) or _has_backward_rule(equation)
+
+
 def split(closed: Any, mapped: int) -> Split:
     """The first `mapped` inputs differ between samples."""
     count = range(len(closed.out_avals))
     varies = [any(jaxprs.pruned(closed, [i == j for j in count])[1][:mapped]) for i in count]
-    closed = jaxprs.inlined(closed, lambda call: any(map(_is_large, call.invars)))
+    closed = jaxprs.inlined(closed, _is_for_all_samples)
     jaxpr, constants = closed.jaxpr, jaxprs.constants_of(closed)
     varying: set[Var] = set(jaxpr.invars[:mapped])
     ahead, own = list(jaxpr.invars[mapped:]), []
@@ -36,7 +47,7 @@ def split(closed: Any, mapped: int) -> Split:
         inputs = [v for v in equation.invars if not isinstance(v, Literal)]
         if not varying.isdisjoint(inputs):
             varying.update(equation.outvars)
-        elif any(map(_is_large, inputs)) or any(_is_far_too_large(v) for v in equation.outvars):
+        elif _is_for_all_samples(equation) or any(map(_is_far_too_large, equation.outvars)):
             ahead += equation.outvars
             continue
         own.append(equation)

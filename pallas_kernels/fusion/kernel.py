@@ -114,6 +114,7 @@ class _Thread:
             total = collectives.join_in_warp(member, total, operator.add, plan.lanes)
             rows = problem.results[i]._replace(batch=(plan.rows, *problem.kept_shape))
             sample = _sample_of(self.buffers[f"result {i}"], rows, place)
+            total = team.convert(total, sample.dtype)
             _store(member, sample, total, self.exists & (self.lane == 0))
 
 
@@ -124,7 +125,7 @@ def launch(plan: Plan, target: team.Target, operands: Sequence[jax.Array]) -> li
         size = math.prod(result.batch) * result.size
         outputs[f"result {i}"] = (
             jax.ShapeDtypeStruct((plan.rows, size), team.sum_type(result.dtype))
-            if problem.is_sum(result)
+            if problem.is_sum(result) and plan.rows > 1
             else jax.ShapeDtypeStruct((size,), result.dtype)
         )
     results = team.launch(

@@ -72,7 +72,8 @@ class Blame:
         params, name = self._equation.params, self._equation.primitive.name
         if "call_jaxpr" in params:
             name = next(jaxprs_in_params(params)).debug_info.func_name
+        line = _users_line(self.source)  # There is none if the body is a library's function.
         return Unsupported(
-            f"{self._subject} can't run `{params.get('name', name)}` at "
-            f"{_users_line(self.source)}: it uses {problem}; {mend}."
+            f"{self._subject} can't run `{params.get('name', name)}`"
+            f"{line and f' at {line}'}: it uses {problem}; {mend}."
         )

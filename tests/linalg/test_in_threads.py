@@ -57,6 +57,7 @@ def test_the_largest_gradients_fit_a_thread(f, n, dtype, x64):
     assert steps[-1].kernel == "fused" and len(steps) == 2
 
 
+@pytest.mark.exhaustive
 def test_xla_takes_what_no_thread_can_even_if_a_kernel_is_demanded(monkeypatch):
     def f(a, **how):
         return jgo.funmh(a, lambda w: jnp.cos(w) / 3, **how)

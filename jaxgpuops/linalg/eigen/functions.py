@@ -100,13 +100,20 @@ def funmh(
     """
     a, sizes = _checked(a, sizes, implementation)
     parameters = [_as_parameter(f"args[{i}]", x, a) for i, x in enumerate(args)]
-    traced = _for_one_thread(f, a, parameters) if in_threads.suits(a, implementation) else None
+    # Outside jit, each new number that f closes over would compile another kernel.
+    may_fuse = in_threads.suits(a, implementation) and _is_under_jit()
+    traced = _for_one_thread(f, a, parameters) if may_fuse else None
     fuses, traced = traced is not None, traced or _for_the_batch(f, a, parameters, sizes)
     parameters += [jnp.expand_dims(x, tuple(range(a.ndim - 2))) for x in traced.captured]
     function = MatrixFunction("funmh", traced.parts, implementation)
     if fuses:
         return in_one_kernel(function, a, parameters, sizes)
     return function(a, parameters, sizes)
+
+
+def _is_under_jit() -> bool:
+    """Only then is an array that depends on no argument a tracer."""
+    return isinstance(lax.iota(np.int32, 1), jax.core.Tracer)
 
 
 def _for_one_thread(f: Any, a: jax.Array, parameters: list[jax.Array]) -> scalar.Traced | None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxgpuops._core import primitive
 from jaxgpuops._core.choice import Implementation, Setting
@@ -61,7 +62,7 @@ class InThreads:
                 reroute=_fall_back,
                 slower=lambda *_, **__: None,  # XLA would take several launches.
                 jvp=self._jvp,
-                transpose=lambda *args, **params: transpose(self._primitive, *args, **params),
+                transpose=self._transpose,
             )
         )
 
@@ -74,7 +75,7 @@ class InThreads:
         implementation: Implementation,
     ) -> Any:
         """Maps `f` over the arrays' leading axes, along which a size of one is shared."""
-        operands, structure = jax.tree.flatten(arguments)
+        operands, structure = jax.tree.flatten(_as_arrays(arguments))
         samples = [sample_type(x, batch_axes) for x in operands]
         with jaxprs.sample_settings():
             trace = jax.make_jaxpr(
@@ -96,7 +97,19 @@ class InThreads:
                 implementation = "auto"
             return self._primitive(*operands, function=function, implementation=implementation)
 
-        return tangents.jvp(call, *args, function=function, implementation=implementation)
+        return tangents.jvp(
+            call, *_as_arrays(args), function=function, implementation=implementation
+        )
+
+    def _transpose(self, *args: Any, **params: Any) -> Any:
+        return transpose(self._primitive, *_as_arrays(args), **params)
+
+
+def _as_arrays(tree: Any) -> Any:
+    """Outside jit, a derivative rule may be given Python's numbers."""
+    return jax.tree.map(
+        lambda x: jnp.asarray(x) if isinstance(x, int | float | complex) else x, tree
+    )
 
 
 def sample_type(x: jax.Array, batch_axes: int) -> Any:

@@ -138,6 +138,11 @@ def test_f_never_sees_padding():
     assert set(seen) == {5, 7}
 
 
+def test_a_function_that_returns_a_constant_or_what_it_captures():
+    assert_same(jgo.funmh(np.eye(2), lambda _: 2.0), np.float32(2 * np.eye(2)))
+    assert jax.grad(lambda c: jnp.trace(jgo.funmh(np.eye(2), lambda _: c)))(3.0) == 2
+
+
 def test_a_closure_is_read_at_each_call():
     def f(w):
         return w * factor

@@ -35,7 +35,7 @@ def record(
     computed = {variable for equation in traced.jaxpr.eqns for variable in equation.outvars}
     if any(isinstance(x, Literal) or x not in computed for x in traced.jaxpr.outvars):
         return None
-    jaxpr, values = _without_literals(traced)
+    jaxpr, values = without_literals(traced)
     if sum(map(np.size, values)) > MOST_CONSTANTS:
         return None
     structure, avals = jax.tree.structure(results), [v.aval for v in jaxpr.invars[: len(values)]]
@@ -52,7 +52,7 @@ def record(
     return _programs.get(key) or _programs.add(key, jax.jit(program)), jax.device_put(constants)
 
 
-def _without_literals(traced: Any) -> tuple[Any, list[Any]]:
+def without_literals(traced: Any) -> tuple[Any, list[Any]]:
     """A jaxpr whose first inputs stand for the constants, and their values."""
     jaxpr = traced.jaxpr
     constants = dict(zip(jaxpr.constvars, traced.consts, strict=True))
@@ -67,9 +67,10 @@ def _without_literals(traced: Any) -> tuple[Any, list[Any]]:
         return atom
 
     equations = [e.replace(invars=list(map(variable, e.invars))) for e in jaxpr.eqns]
+    outputs = list(map(variable, jaxpr.outvars))
     info = jaxpr.debug_info.with_unknown_names()
     inputs = [*used, *jaxpr.invars]
-    return Jaxpr([], inputs, jaxpr.outvars, equations, jaxpr.effects, info), list(used.values())
+    return Jaxpr([], inputs, outputs, equations, jaxpr.effects, info), list(used.values())
 
 
 def _outline(jaxpr: Any) -> Hashable:
@@ -78,7 +79,10 @@ def _outline(jaxpr: Any) -> Hashable:
     number = {variable: i for i, variable in enumerate(variables)}.__getitem__
 
     def step(equation: Any) -> Hashable:
-        params = tuple(without_rule_params(equation.params).items())
+        params: Hashable = tuple(without_rule_params(equation.params).items())
+        if equation.primitive.name == "custom_jvp_call":  # A program is never differentiated.
+            inner, values = without_literals(equation.params["call_jaxpr"])
+            params = params if values else _outline(inner)
         return equation.primitive, params, tuple(map(number, equation.invars))
 
     avals = tuple(variable.aval for variable in variables)

@@ -100,9 +100,7 @@ def funmh(
     """
     a, sizes = _checked(a, sizes, implementation)
     parameters = [_as_parameter(f"args[{i}]", x, a) for i, x in enumerate(args)]
-    # Outside jit, each new number that f closes over would compile another kernel.
-    may_fuse = in_threads.suits(a, implementation) and _is_under_jit()
-    traced = _for_one_thread(f, a, parameters) if may_fuse else None
+    traced = _for_one_thread(f, a, parameters) if in_threads.suits(a, implementation) else None
     fuses, traced = traced is not None, traced or _for_the_batch(f, a, parameters, sizes)
     parameters += [jnp.expand_dims(x, tuple(range(a.ndim - 2))) for x in traced.captured]
     function = MatrixFunction("funmh", traced.parts, implementation)
@@ -111,16 +109,13 @@ def funmh(
     return function(a, parameters, sizes)
 
 
-def _is_under_jit() -> bool:
-    """Only then is an array that depends on no argument a tracer."""
-    return isinstance(lax.iota(np.int32, 1), jax.core.Tracer)
-
-
 def _for_one_thread(f: Any, a: jax.Array, parameters: list[jax.Array]) -> scalar.Traced | None:
     """None if it has a side effect or a collective."""
     value = jax.ShapeDtypeStruct((), np.finfo(a.dtype).dtype)
     with sample_settings():
-        traced = scalar.trace(f, [value, *(in_threads.sample_type(x, x.ndim) for x in parameters)])
+        scalars = [value, *(in_threads.sample_type(x, x.ndim) for x in parameters)]
+        # Or each new number in a closure would compile another kernel.
+        traced = scalar.trace(f, scalars, captures_numbers=True)
     return None if traced.has_effects else traced
 
 

@@ -6,8 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import jaxprs_in_params
+
+from jaxgpuops._core.eager.replay import without_literals
 
 
 def positive_part(x: jax.Array) -> jax.Array:
@@ -77,25 +80,32 @@ def _trace_elementwise(f: Any, scalars: Sequence[Any]) -> Any:
 
 class Traced(NamedTuple):
     parts: tuple[Callable[..., jax.Array], ...]  # The real part, and then any imaginary part.
-    captured: list[jax.Array]  # Tracers, which each part takes after the parameters.
+    captured: list[jax.Array]  # Each part takes these after the parameters.
     has_effects: bool
 
 
-def trace(f: Any, scalars: Sequence[Any]) -> Traced:
+def trace(f: Any, scalars: Sequence[Any], captures_numbers: bool = False) -> Traced:
     """A user's function of one value and the parameters, for which `scalars` stand.
 
-    Derivatives call its parts later, when `f` itself might see other variables.
+    Derivatives call its parts later, when `f` itself might see other variables. With
+    `captures_numbers`, all its constants count as captured, and not only the tracers.
     """
     traced = _trace_elementwise(f, scalars)
     jaxpr, count = traced.jaxpr, len(scalars)
-    captured: list[jax.Array] = [x for x in traced.consts if isinstance(x, jax.core.Tracer)]
+    captured: list[Any] = [x for x in traced.consts if isinstance(x, jax.core.Tracer)]
     constants = [None if isinstance(x, jax.core.Tracer) else x for x in traced.consts]
+    if captures_numbers:
+        jaxpr, values = without_literals(traced)
+        pairs = zip(values, jaxpr.invars, strict=False)
+        captured = [x if isinstance(x, jax.Array) else np.array(x, v.aval.dtype) for x, v in pairs]
+        constants = [None] * len(captured)
 
     def part(take: Callable[[jax.Array], jax.Array]) -> Callable[..., jax.Array]:
         def evaluate(*inputs: jax.Array) -> jax.Array:
             given = iter(inputs[count:])
             filled = [next(given) if x is None else x for x in constants]
-            (value,) = jax.core.eval_jaxpr(jaxpr, filled, *inputs[:count])
+            operands, split = [*filled, *inputs[:count]], len(jaxpr.constvars)
+            (value,) = jax.core.eval_jaxpr(jaxpr, operands[:split], *operands[split:])
             return take(value).astype(inputs[0].dtype)
 
         return evaluate

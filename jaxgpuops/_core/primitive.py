@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir, xla
 
-from jaxgpuops._core import alignment, batch_rule, lowering, sharding, wide
+from jaxgpuops._core import alignment, batch_rule, lowering, rule_primitive, sharding, wide
 from jaxgpuops._core.axes import Batch, Pointwise, Summed, with_role
 from jaxgpuops._core.choice import Implementation, Setting
 from jaxgpuops._core.operation import Operation, without_rule_params
@@ -64,12 +64,12 @@ class OperationPrimitive(Primitive):
     def _differentiate(
         self, primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any
     ) -> tuple[Sequence[jax.Array], list[Any]]:
-        tangents = [None if type(t) is ad.Zero or t.dtype == jax.float0 else t for t in tangents]
+        tangents = rule_primitive.nonzero(tangents)
         if all(tangent is None for tangent in tangents):
             results: Sequence[jax.Array] = self.bind(*primals, **params)
             derivatives: Sequence[jax.Array | None] = [None] * len(results)
         else:
-            with wide.enabled_for(*(x.dtype for x in primals)):
+            with wide.enabled_for(*(jax.typeof(x).dtype for x in primals)):
                 results, derivatives = self.operation.jvp(primals, tangents, **params)
         return results, [
             ad.Zero(jax.typeof(result).to_tangent_aval()) if derivative is None else derivative

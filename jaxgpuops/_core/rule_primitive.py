@@ -62,7 +62,9 @@ def define(
 def nonzero(tangents: Sequence[Any]) -> list[jax.Array | None]:
     """With None for each symbolic zero."""
     zeros = ad.Zero, jax.custom_derivatives.SymbolicZero
-    return [None if isinstance(t, zeros) or t.dtype == jax.float0 else t for t in tangents]
+    return [
+        None if isinstance(t, zeros) or jax.typeof(t).dtype == jax.float0 else t for t in tangents
+    ]
 
 
 def partial_jvp(

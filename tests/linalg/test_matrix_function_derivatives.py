@@ -61,6 +61,17 @@ def test_derivatives_in_arguments_and_in_captured_arrays(x64):
     check_grads(jax.jit(f), (a, np.array(0.1 + 0.5j), np.array([0.2, -1, 0.5])), order=1, eps=1e-6)
 
 
+def test_derivatives_in_a_python_number_outside_jit():
+    def slope(p):
+        return jax.jvp(lambda p: jgo.funmh(np.diag([1.0, 2]), lambda w: w**p).sum(), (p,), (1.0,))[
+            1
+        ]
+
+    np.testing.assert_allclose(
+        jax.jvp(slope, (2.0,), (1.0,)), 4 * np.log(2) ** np.array([1, 2]), 1e-6
+    )
+
+
 def exact_difference(f, points):
     """With ties broken far below float64's precision."""
     with decimal.localcontext(prec=200):

@@ -9,6 +9,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, gpu, llvm, memref
 
 HALF_TYPES = {np.dtype(np.float16): "f16", np.dtype(jnp.bfloat16): "bf16"}
+RELATIONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "f32": "f", "f64": "d"}
 
 
@@ -232,6 +233,19 @@ def multiply_add(a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
     if isinstance(total.type, ir.IntegerType):
         return arith.addi(arith.muli(a, b), total)
     return llvm.intr_fma(a, b, total)
+
+
+def compare(relation: str, dtype: np.dtype, a: ir.Value, b: ir.Value) -> ir.Value:
+    """Of numbers of 32 bits or more, by a name in `RELATIONS`. Only "ne" holds for a NaN."""
+    kind = dtype.kind.replace("i", "s")
+    relation = "neu" if (relation, kind) == ("ne", "f") else relation
+    text = f"setp.{relation}.{kind}{8 * dtype.itemsize} $0, $1, $2;"
+    return inline(text, [a, b], [integer(1)], pure=True)[0]
+
+
+def select(condition: ir.Value, if_false: ir.Value, if_true: ir.Value) -> ir.Value:
+    text = f"selp.b{if_true.type.width} $0, $1, $2, $3;"
+    return inline(text, [if_true, if_false, condition], [if_true.type], pure=True)[0]
 
 
 def rough_rsqrt(x: ir.Value) -> ir.Value:

@@ -16,6 +16,8 @@ from jaxlib.mlir import ir
 from pallas_kernels.team import Value, arithmetic, mosaic, ptx
 from pallas_kernels.team.compiler.program import Step, Variable
 
+MOST_PLAIN_CHOICES = 256  # In a run. LLVM simplifies those that it can see.
+
 
 class _Node(NamedTuple):
     kind: str  # A step's, or "input".
@@ -58,6 +60,7 @@ class _Graph:
             if uses[place]:
                 uses.update(nodes[place].operands)
         _fuse_products(nodes, uses)
+        _hide_choices(nodes, uses)
         registers: dict[int, ir.Value] = {}
         for place, node in enumerate(nodes):
             if uses[place]:
@@ -77,9 +80,26 @@ def _fuse_products(nodes: list[_Node], uses: collections.Counter[int]) -> None:
                     break
 
 
+def _hide_choices(nodes: list[_Node], uses: collections.Counter[int]) -> None:
+    """LLVM would spend a minute on making vectors of a sort's comparisons, or of its selects."""
+    places = [
+        place
+        for place, (kind, detail, operands, _) in enumerate(nodes)
+        if uses[place] and kind == "compute" and detail in ("select", *ptx.RELATIONS)
+        if nodes[operands[-1]].dtype.itemsize >= 4
+    ]
+    if len(places) > MOST_PLAIN_CHOICES:
+        for place in places:
+            nodes[place] = nodes[place]._replace(kind="hidden")
+
+
 def _emit(node: _Node, source: np.dtype, *operands: ir.Value) -> ir.Value:
     if node.kind == "fused":
         return ptx.multiply_add(*operands)
+    if node.kind == "hidden" and node.detail == "select":
+        return ptx.select(*operands)
+    if node.kind == "hidden":
+        return ptx.compare(node.detail, source, *operands)
     if node.kind == "compute":
         return arithmetic.emit(node.detail, source, node.dtype, *operands)
     if node.kind == "quick":

@@ -1,6 +1,7 @@
 """Compiles a sample function for one thread, or says why it doesn't fit in one."""
 
 import dataclasses
+import math
 from typing import Any
 
 from jax.extend import source_info_util
@@ -15,8 +16,9 @@ from pallas_kernels.team.compiler.program import Block
 from pallas_kernels.team.compiler.stored import Stored
 from pallas_kernels.team.compiler.translate import Translator, Unsupported
 
-MOST_REGISTERS = 512  # A thread has 255, and the rest spill to memory.
-MOST_INSTRUCTIONS = 24_000  # Past here a kernel takes over 10 s to compile.
+# Past these a kernel may take 10 s to compile. The registers that a thread lacks spill to memory.
+MOST_REGISTERS = 400
+MOST_INSTRUCTIONS = 16_000
 MOST_ELEMENTS = 200_000  # In all of a function's arrays. It saves translating a hopeless one.
 
 _MEND = "map over smaller samples, or move that step out of the function"
@@ -38,14 +40,23 @@ def compile_for_thread(function: SampleFunction) -> Compiled | str:
 
 
 def _line(source: Any) -> str:
-    return f" at {source_info_util.summarize(source)}" if source else ""
+    line = source_info_util.summarize(source) if source else ""
+    return line and f" at {line}"
 
 
 def _elements(equation: Any) -> Any:
     """That an equation computes. A call or a new shape may only pass on a table."""
     inner = (each for j in jaxprs.jaxprs_in_params(equation.params) for each in jaxprs.walk(j))
     computing = (e for e in (equation, *inner) if e.primitive.name not in ("jit", "reshape"))
-    return sum(v.aval.size for e in computing for v in e.outvars)
+    return sum(v.aval.size * _terms(e) for e in computing for v in e.outvars)
+
+
+def _terms(equation: Any) -> Any:
+    """Of each of its results."""
+    if equation.primitive.name != "dot_general":
+        return 1
+    (summed, _), _ = equation.params["dimension_numbers"]
+    return math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
 
 
 def _compile(function: SampleFunction) -> Compiled | str:

@@ -1,5 +1,6 @@
 """The primitive that maps a `SampleFunction` over its operands' leading axes."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -10,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import batching
 
-from jaxgpuops._core import axes, compat, sharding
+from jaxgpuops._core import axes, compat, sharding, wide
 from jaxgpuops._core.operation import Operation
 from jaxgpuops._core.primitive import OperationPrimitive, define
-from jaxgpuops.fusion import cotangents, fit, reference, tangents
+from jaxgpuops.fusion import cotangents, fit, jaxprs, reference, tangents
 from jaxgpuops.fusion.sample import Layout, SampleFunction
 from jaxgpuops.fusion.slower import why_slower
 from pallas_kernels import team
@@ -56,10 +57,12 @@ def _problem(operands: Sequence[Any], function: SampleFunction) -> Problem | str
 
 def _slower(device: team.Device, *operands: Any, function: SampleFunction) -> str | None:
     """A derivative is judged only now, since most are transposed and never run."""
-    problem = _problem(operands, function)
-    return (
-        problem if isinstance(problem, str) else why_slower(device, problem, function.jaxpr.jaxpr)
-    )
+    if isinstance(problem := _problem(operands, function), str):
+        return problem
+    with jaxprs.sample_settings(), wide.enabled_for(*(x.dtype for x in operands)):
+        plain = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
+        whole = jax.make_jaxpr(functools.partial(reference.by_vmap, function=function))(*plain)
+    return why_slower(device, problem, whole.jaxpr)
 
 
 def _plan(target: team.Target, *operands: Any, function: SampleFunction) -> plan.Plan:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from pallas_kernels.team.compiler.program import Block, Step, Variables
 
+REGISTERS = 255  # Of one thread.
 ASSUMED_TURNS = 8  # Of a loop, whose count isn't known here.
 
 # The instructions of a function in float32, roughly. Any other takes one.
@@ -39,7 +40,7 @@ class _Element(NamedTuple):
 
 
 class _Graph:
-    """Elements, by number, each after its inputs. The first stands for every constant."""
+    """Elements, numbered from one, each after its inputs. Constants are numbered below zero."""
 
     def __init__(self) -> None:
         self.elements = [_Element(())]

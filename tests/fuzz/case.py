@@ -21,6 +21,7 @@ from tests.fuzz import (
     derivatives,
     eigen,
     filtering,
+    fusion,
     masking,
     matrix_functions,
     ndimage,
@@ -32,7 +33,8 @@ from tests.support.helpers import launches, random
 
 # Each family's share of the cases. Those that are slow to compile have less.
 FAMILIES = {
-    "filtering": (filtering.draw, 0.23),
+    "filtering": (filtering.draw, 0.15),
+    "fused_vmap": (fusion.draw, 0.08),
     "signal": (signal.draw, 0.07),
     "ndimage": (ndimage.draw, 0.12),
     "grouped conv": (convolution.draw_grouped, 0.16),
@@ -120,6 +122,8 @@ class Case:
 
     def _answer(self, tangents=()):
         """The results, or their derivative along each of some sets of directions in turn."""
+        if self.problem.answer_is_jax:
+            return self._answer_in_jax(tangents)
 
         def answer(*operands):
             return [np.asarray(y) for y in _as_list(self.problem.answer(*operands))]
@@ -129,6 +133,14 @@ class Case:
             widened = {i: widen(direction) for i, direction in directions.items()}
             f = derivatives.differenced(f, widened, self.problem.step)
         return f(*map(widen, self.operands))
+
+    def _answer_in_jax(self, tangents):
+        def answer(operands, tangents):
+            f = batching.vmapped(lambda *xs: _as_list(self.problem.answer(*xs)), self.levels)
+            return functools.reduce(derivatives.pushed, tangents, f)(*operands)
+
+        with jax.enable_x64(True), jax.numpy_dtype_promotion("standard"):
+            return jax.device_get(jax.jit(answer)(*jax.tree.map(widen, (self.operands, tangents))))
 
     def _program(self, operands, tangents, cotangents):
         def call(*operands):

@@ -58,6 +58,7 @@ class Problem:
     cotangent: Callable | None = None  # Of a shape and a type. The default is normal.
     launches: bool = True  # Whether it must run a kernel, unless an array is empty.
     verify: Callable | None = None  # Of (operands, results, answers), if several are right.
+    answer_is_jax: bool = False  # Then JAX differentiates it too, and it may have kinks.
 
 
 WIDE = "float64", "complex128", "int64", "uint64"

@@ -14,7 +14,7 @@ from tests.fuzz import case, compare, pool, runner
 SEEDS = 2, 7, 10, 17, 22, 23, 25, 26, 30, 41, 44, 53
 
 
-@pytest.mark.quick("interpret-2", "interpret-10", "interpret-23")
+@pytest.mark.quick("interpret-2", "interpret-10", "interpret-23", "interpret-25")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_case_passes(seed, kernel_implementation):
     *_, outcome = case.attempt(seed, kernel_implementation)

@@ -18,7 +18,7 @@ from jax.interpreters import ad
 from jaxgpuops._core.choice import Implementation
 from jaxgpuops.fusion import fit, jaxprs, reference, tables
 from jaxgpuops.fusion.calls import Call, call_only, spread
-from jaxgpuops.fusion.sample import Layout, SampleFunction
+from jaxgpuops.fusion.sample import Layout, SampleFunction, left_to_xla
 from jaxgpuops.fusion.table_sums import add_into_table
 
 
@@ -45,6 +45,31 @@ def _transposed(f: Callable[..., Any], avals: Sequence[Any], linear: Sequence[bo
     return backward
 
 
+def _shaped_like(x: jax.Array, shape: Sequence[Any]) -> jax.Array:
+    """Along each axis where the two differ, `x` has one slice or repeats one."""
+    for axis, size in enumerate(shape):
+        if x.shape[axis] not in (size, 1):
+            x = jax.lax.slice_in_dim(x, 0, 1, axis=axis)
+    return jnp.broadcast_to(x, shape)
+
+
+def _transposed_vmap(
+    function: SampleFunction, linear: Sequence[bool], types: Sequence[Any], arguments: Sequence[Any]
+) -> Any:
+    """`jax.vmap` of the transposed function would copy a shared cotangent for each sample.
+
+    `types` are those of the linear operands, and `arguments` the others and then the cotangents.
+    """
+    count = len(linear) - sum(linear)
+    sources = iter(arguments[:count]), iter(types)
+    avals = [next(sources[is_linear]) for is_linear in linear]
+    pairs = zip(arguments[count:], function.result_types(avals), strict=True)
+    cotangents = [_shaped_like(x, like.shape) for x, like in pairs]
+    batched = functools.partial(reference.by_vmap, function=function)
+    with jaxprs.sample_settings():
+        return _transposed(batched, avals, linear)(*arguments[:count], *cotangents)
+
+
 def _backward(function: SampleFunction, operands: Sequence[Any], also: Any = None) -> Any:
     """The transposed function. `also` is a jaxpr of the known operands, whose results follow."""
     avals, samples = list(map(_type_of, operands)), function.jaxpr.in_avals
@@ -63,15 +88,24 @@ def _backward(function: SampleFunction, operands: Sequence[Any], also: Any = Non
         inputs = *itertools.compress(samples, known), *function.jaxpr.out_avals
         jaxpr = jax.make_jaxpr(backward)(*inputs)
     results = list(itertools.compress(map(layout_of_cotangent, function.operands, avals), linear))
-    return dataclasses.replace(
+    transposed = dataclasses.replace(
         function,
         jaxpr=jaxpr,
+        of_batch=None,
         operands=(
             *itertools.compress(function.operands, known),
             *(Layout(result.batch_last) for result in function.results),
         ),
         results=(*results, *[Layout()] * (len(jaxpr.out_avals) - len(results))),
     )
+    if also or not any(x.summed for x in results):
+        return transposed
+
+    def of_batch(*arguments: jax.Array) -> Any:
+        types = transposed.result_types(arguments)
+        return _transposed_vmap(function, linear, types, arguments)
+
+    return dataclasses.replace(transposed, of_batch=of_batch)
 
 
 def _run(
@@ -92,21 +126,14 @@ def _run(
 def _by_transposing_vmap(
     call: Call, function: SampleFunction, operands: Sequence[Any], cotangents: Any, why: str
 ) -> list[Any]:
-    """`jax.vmap` of the transposed function would copy a shared cotangent for each sample.
-
-    So the whole batch becomes one sample, of a function that XLA runs.
-    """
-
-    def batched(*arrays: jax.Array) -> list[jax.Array]:
-        return reference.by_vmap(*arrays, function=function)
-
-    avals = [jaxprs.plain(_type_of(x)) for x in operands]
+    """The whole batch as one sample for XLA, so that no further derivative copies a sum either."""
+    linear = list(map(ad.is_undefined_primal, operands))
+    types = [jaxprs.plain(x.aval) for x in itertools.compress(operands, linear)]
     arguments = [*_known(operands), *cotangents]
     with jaxprs.sample_settings():
-        backward = _transposed(batched, avals, list(map(ad.is_undefined_primal, operands)))
-        jaxpr = jax.make_jaxpr(backward)(*(jaxprs.plain(jax.typeof(x)) for x in arguments))
-    inputs, outputs = ((Layout(),) * len(xs) for xs in (jaxpr.in_avals, jaxpr.out_avals))
-    whole = SampleFunction(function.name, jaxpr, inputs, outputs, refusal=why)
+        trace = jax.make_jaxpr(lambda *xs: _transposed_vmap(function, linear, types, xs))
+        jaxpr = trace(*(jaxprs.plain(jax.typeof(x)) for x in arguments))
+    whole = left_to_xla(function.name, jaxpr, why)
     run = functools.partial(call, function=whole, implementation="auto")
     shardings = [x.aval.sharding for x in operands if ad.is_undefined_primal(x)]
     if mesh := next((s.mesh for s in shardings if s.mesh.explicit_axes), None):

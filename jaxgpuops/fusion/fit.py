@@ -19,7 +19,9 @@ from pallas_kernels.team.compiler.translate import Translator, Unsupported
 # Past these a kernel may take 10 s to compile. The registers that a thread lacks spill to memory.
 MOST_REGISTERS = 400
 MOST_INSTRUCTIONS = 16_000
-MOST_ELEMENTS = 200_000  # In all of a function's arrays. It saves translating a hopeless one.
+# These refuse a hopeless function quickly. They count repeated and unused elements too.
+MOST_ELEMENTS = 200_000  # In all of its arrays, as traced.
+MOST_TRANSLATED = 64_000
 
 _MEND = "map over smaller samples, or move that step out of the function"
 
@@ -73,7 +75,9 @@ def _compile(function: SampleFunction) -> Compiled | str:
     ]
     try:
         with jaxprs.sample_settings():
-            body = Translator(name, ROUTINES).body(jaxpr, function.jaxpr.consts, stored)
+            body = Translator(name, ROUTINES, MOST_TRANSLATED).body(
+                jaxpr, function.jaxpr.consts, stored
+            )
     except Unsupported as error:
         return str(error).removesuffix(".")
     body = late_reads.in_branches(body)

@@ -19,6 +19,8 @@ def _mapped(f: Callable[..., Any], batch: Sequence[Any], operands: Sequence[jax.
 
 
 def by_vmap(*operands: jax.Array, function: SampleFunction, **_: Any) -> list[jax.Array]:
+    if function.of_batch:
+        return list(function.of_batch(*operands))
     batch = function.batch_shape(operands)
     results = list(_mapped(jaxpr_as_fun(function.jaxpr), batch, operands))
     for i, layout in enumerate(function.results):

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -33,6 +33,8 @@ class SampleFunction:
     operands: tuple[Layout, ...]
     results: tuple[Layout, ...]  # All that are sums are over the same axes.
     refusal: str | None = None  # Why no kernel may run it, if that is already known.
+    # For XLA, if it has sums: the results of whole operands, with no copy of a sum for each sample.
+    of_batch: Callable[..., Sequence[jax.Array]] | None = None
 
     @functools.cached_property
     def outline(self) -> Hashable:
@@ -96,8 +98,19 @@ class SampleFunction:
             jaxpr=jaxpr,
             operands=tuple(itertools.compress(self.operands, kept)),
             results=tuple(itertools.compress(self.results, results)),
+            of_batch=self.of_batch and functools.partial(self._of_some, results, kept),
         )
         return function, kept
+
+    def _of_some(self, results: Any, kept: Sequence[bool], *operands: Any) -> list[jax.Array]:
+        """`of_batch`, with zeros for the operands that these results don't need."""
+        avals, given = self.jaxpr.in_avals, iter(operands)
+        ones = (1,) * (operands[0].ndim - avals[kept.index(True)].ndim)
+        filled = [
+            next(given) if is_kept else jnp.zeros((*ones, *aval.shape), aval.dtype)
+            for aval, is_kept in zip(avals, kept, strict=True)
+        ]
+        return list(itertools.compress(self.of_batch(*filled), results))  # type: ignore[misc]
 
 
 def passing_on(name: str, avals: Sequence[Any], refusal: str) -> SampleFunction:

@@ -33,6 +33,7 @@ def jvp(
         function,
         name=_derivative_name(function.name),
         jaxpr=jaxpr,
+        of_batch=None,
         operands=(*function.operands, *itertools.compress(function.operands, moved)),
         results=(*function.results, *itertools.compress(function.results, moves)),
     )

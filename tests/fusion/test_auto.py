@@ -71,3 +71,17 @@ def test_the_estimate_keeps_what_a_loop_reads_in_registers():
 
     needs = demand_of(repeat, (12, 12), (12,))
     assert needs.registers >= 12 * 13 and needs.executed > 4 * needs.instructions
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: (x + 1)[x.astype("int32")],
+        lambda x: x[:30].at[x[:300].astype("int32")].add(1),
+        lambda x: x[:900].reshape(30, 30) @ x[100:].reshape(30, 30) @ x[:900].reshape(30, 30),
+    ],
+    ids=["gather", "scatter", "products"],
+)
+def test_a_hopeless_function_is_given_up_before_it_is_translated_whole(f):
+    (step,) = steps(jgo.fused_vmap(f), LONG, (1000,))
+    assert "more arithmetic than one thread can take" in step.reason and __file__ in step.reason

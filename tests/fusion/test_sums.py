@@ -150,7 +150,7 @@ def test_the_fallback_makes_no_copy_for_each_sample(how):
     def loss(w, x):
         return jgo.fused_vmap(lambda x: jnp.sin(w @ x), implementation=how)(x).sum()
 
-    for n in 30, 100:  # The smaller fits a thread until it is differentiated.
+    for n in 5, 30, 100:  # The second fits a thread until it is differentiated.
         text = jax.jit(jax.grad(loss)).lower(*normal((n, n), (77, n))).as_text()
         assert "dot_general" in text and not re.search(rf"77x{n}x{n}|{n}x{n}x77", text)
 

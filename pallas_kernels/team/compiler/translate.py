@@ -5,6 +5,7 @@ Shapes, calls and complex numbers end here.
 
 import contextlib
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -39,6 +40,7 @@ _CALLS = (
     "jit", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call",
     "remat2", "checkpoint",
 )  # fmt: skip
+_ELEMENTS_FOR_A_SCATTER = 512  # Each index is traced by itself, which takes as long as so many.
 
 
 def _live_equations(jaxpr: Any) -> list[Any]:
@@ -50,10 +52,24 @@ def _live_equations(jaxpr: Any) -> list[Any]:
     return live[::-1]
 
 
-class Translator:
-    """`subject` names the function in errors. `routines` are more rewrites, by primitive."""
+def _least_elements(name: str, avals: Sequence[Any]) -> int:
+    """That a primitive will compute, if it takes so long to trace that this must be known first."""
+    if name != "gather" and not name.startswith("scatter"):
+        return 0
+    each = avals[0].size if name == "gather" else max(avals[0].size, _ELEMENTS_FOR_A_SCATTER)
+    return math.prod(avals[1].shape[:-1]) * each
 
-    def __init__(self, subject: str, routines: Mapping[str, Rewrite]) -> None:
+
+class Translator:
+    """`subject` names the function in errors. `routines` are more rewrites, by primitive.
+
+    It gives up once it has computed `most_elements`, for a caller that has another way to run it.
+    """
+
+    def __init__(
+        self, subject: str, routines: Mapping[str, Rewrite], most_elements: float = math.inf
+    ) -> None:
+        self._elements_left = most_elements
         self._routines, self._blame = routines, Blame(subject)
         self._builder = Builder(lambda: self._blame.source)
         self._arrays = Arrays(self._builder, self._blame)
@@ -187,6 +203,12 @@ class Translator:
         return None
 
     def _computed(self, name: str, inputs: Any, avals: Any, results: Any, params: Any) -> Any:
+        if _least_elements(name, avals) > self._elements_left:
+            raise self._blame.refusal(
+                "more arithmetic than one thread can take", "map over smaller samples"
+            )
+        if name in FUNCTIONS or name == "select_n":
+            self._elements_left -= results[0].size
         if name == "select_n" and avals[0].dtype == np.bool_ and len(inputs) == 3:
             return [self._arrays.elementwise("select", inputs, avals, results[0])]
         is_complex = any(team.is_complex(self._number_type(a)) for a in (*avals, *results))

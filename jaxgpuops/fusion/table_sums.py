@@ -19,6 +19,8 @@ from jaxgpuops._core import rule_primitive, sharding
 from pallas_kernels.linalg import scaling
 from pallas_kernels.team import sum_type
 
+SPARSE_RATIO = 8  # Entries for each term, past which sorting the terms is the lesser work.
+
 
 def add_into_table(places: jax.Array, terms: jax.Array, size: int) -> jax.Array:
     """Entry i of the flat table is the sum of the terms whose place is i. Others are dropped."""
@@ -50,8 +52,19 @@ def _real_sums(size: int, places: jax.Array, terms: jax.Array) -> jax.Array:
     return (total * 2.0**-bits).astype(dtype) * scale + special
 
 
+def _sparse_sums(size: int, places: jax.Array, terms: jax.Array) -> jax.Array:
+    """Of a table far longer than its terms, over which this makes only one pass."""
+    places, terms = lax.sort((places.ravel(), terms.ravel()), num_keys=1)
+    count = lax.iota(np.int32, len(places))
+    is_first = (count == 0) | (places != jnp.roll(places, 1))
+    sums = _real_sums(len(places), lax.cummax(jnp.where(is_first, count, 0)), terms)
+    entries = jnp.zeros(size, terms.dtype).at[jnp.where(is_first, places, -1)]
+    return entries.set(sums, mode="drop", wrap_negative_indices=False)
+
+
 def _compute(places: jax.Array, terms: jax.Array, *, size: int, term_axes: int) -> list[jax.Array]:
-    sums = functools.partial(_real_sums, size)
+    is_sparse = size > SPARSE_RATIO * math.prod(terms.shape[terms.ndim - term_axes :])
+    sums = functools.partial(_sparse_sums if is_sparse else _real_sums, size)
     for _ in range(terms.ndim - term_axes):
         sums = jax.vmap(sums)  # type: ignore[assignment]
     wide = terms.astype(sum_type(terms.dtype))

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import Var
 from jax.interpreters import ad
 
@@ -29,7 +30,7 @@ class Reads(NamedTuple):
 
 
 def _reads_of(jaxpr: Any, table: Var) -> list[Any]:
-    """None unless it is only indexed, and outside every loop and branch."""
+    """There are none unless it is only indexed, and outside every loop and branch."""
     uses = [e for e in jaxpr.eqns if any(x is table for x in e.invars)]
     is_result = any(x is table for x in jaxpr.outvars)
     return [] if is_result or any(e.primitive.name not in _READS for e in uses) else uses
@@ -39,12 +40,19 @@ def _of_numbers(variable: Var) -> Var:
     return Var(variable.aval.update(dtype=np.dtype(np.int32), weak_type=False))
 
 
+def _finding_places(params: dict[str, Any]) -> dict[str, Any]:
+    """A read out of bounds finds -1 if JAX's transpose drops its term, as all but "clip" do."""
+    if params.get("mode", lax.GatherScatterMode.CLIP) == lax.GatherScatterMode.CLIP:
+        return params
+    return params | {"mode": lax.GatherScatterMode.FILL_OR_DROP, "fill_value": -1}
+
+
 def separate(function: SampleFunction, operands: Sequence[Any], batch: Any) -> Reads | None:
-    """Of the linear operands that are shared and large."""
+    """Of the linear operands that are large and shared. In a batch of one, any may be."""
     large = {
         i: variable
         for i, (x, variable) in enumerate(zip(operands, function.jaxpr.jaxpr.invars, strict=True))
-        if ad.is_undefined_primal(x) and x.aval.shape[: len(batch)] != batch
+        if ad.is_undefined_primal(x) and (x.aval.shape[: len(batch)] != batch or batch[-1:] == (1,))
         if variable.aval.size > LARGEST_REPEATED and x.aval.size < 2**31
     }
     if not large:
@@ -66,7 +74,7 @@ def separate(function: SampleFunction, operands: Sequence[Any], batch: Any) -> R
             numbered[result] = read.replace(
                 invars=[inputs[i], *read.invars[1:]],
                 outvars=[_of_numbers(result)],
-                params={k: -1 if k == "fill_value" else x for k, x in read.params.items()},
+                params=_finding_places(read.params),
             )
             each = jax.core.ShapedArray((*batch, *result.aval.shape), result.aval.dtype)
             operands.append(ad.UndefinedPrimal(each))

@@ -46,6 +46,21 @@ def test_the_gradient_is_fused_and_is_that_of_vmap(kernel_implementation):
     assert [step.kernel for step in steps] == ["fused", "fused"]
 
 
+@pytest.mark.quick("interpret-None-1")
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("mode", [None, "clip", "fill"])
+def test_an_index_out_of_bounds_adds_what_it_does_in_jax(mode, batch, kernel_implementation):
+    def slope(places, table, **how):
+        def read(i, table):
+            return (table[i] if mode is None else table.at[i].get(mode=mode)).sum()
+
+        mapped = (jgo.fused_vmap if how else jax.vmap)(read, (0, None), **how)
+        return jax.grad(lambda table: mapped(places, table).sum())(table)
+
+    operands = jnp.int32([[3, 5000, -6000, 3], [4, -1, 7000, 3]][:batch]), jnp.zeros(5000)
+    assert_same(run(slope, *operands, implementation=kernel_implementation), slope(*operands))
+
+
 def test_no_sample_gets_a_copy_of_the_table():
     x, table = jax.ShapeDtypeStruct((4096,), "float32"), jax.ShapeDtypeStruct((4096, 2), "float32")
     compiled = jax.jit(gradient, static_argnums=3).lower(x, table, WEIGHTS, "auto").compile()
@@ -103,7 +118,9 @@ def test_sums_are_accurate_at_every_scale_and_in_any_order(dtype, device):
     assert (abs(np.asarray(sums) - expected[:50]) <= info.eps * abs(expected[:50])).all()
 
 
-def test_a_term_that_is_not_finite_reaches_only_its_own_entry():
+@pytest.mark.parametrize("size", [5, 500])
+def test_a_term_that_is_not_finite_reaches_only_its_own_entry(size):
     places = jnp.int32([0, 0, 1, 1, 2, 2, 3, 3, -1])
     terms = jnp.float32([1, np.inf, np.inf, -np.inf, np.nan, 1, 2, 3, np.nan])
-    assert_same(add_into_table(places, terms, 5), np.float32([np.inf, np.nan, np.nan, 5, 0]))
+    expected = np.float32([np.inf, np.nan, np.nan, 5] + [0] * (size - 4))
+    assert_same(add_into_table(places[::-1], terms[::-1], size), expected)

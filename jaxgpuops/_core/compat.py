@@ -12,8 +12,9 @@ import numpy as np
 from jax._src.array import ArrayImpl as ConcreteArray
 from jax._src.config import _check_vma as check_varying_axes
 from jax._src.config import debug_infs, debug_nans, disable_jit, trace_context
-from jax._src.core import trace_state_clean
+from jax._src.core import trace_ctx, trace_state_clean
 from jax._src.interpreters.mlir import ShapePolyLoweringState, lower_with_sharding_in_types
+from jax._src.interpreters.partial_eval import DynamicJaxprTracer
 from jax._src.lax.lax import _convert_element_type, canonicalize_precision
 from jax._src.lib import xla_client
 from jax._src.numpy.linalg import EighResult
@@ -30,6 +31,8 @@ __all__ = [
     "check_varying_axes",
     "device_grid",
     "for_one_platform",
+    "has_escaped",
+    "is_being_staged",
     "is_kept_by_caller",
     "lower_with_sharding_in_types",
     "on_device_grid",
@@ -48,6 +51,21 @@ _MANUAL, _REPLICATED = xla_client.OpSharding.Type.MANUAL, xla_client.OpSharding.
 def runs_eagerly() -> bool:
     """Whether this is outside every transformation, and no setting asks to see each step."""
     return trace_state_clean() and not (disable_jit.value or debug_nans.value or debug_infs.value)
+
+
+def has_escaped(tracer: Any) -> bool:
+    """Whether the transformation that made it has ended."""
+    if not isinstance(tracer, DynamicJaxprTracer):
+        return not tracer._trace.is_valid()
+    trace: Any = trace_ctx.trace  # JAX leaves the trace of a finished jaxpr marked as valid.
+    while trace is not None and trace is not tracer._trace:
+        trace = getattr(trace, "parent_trace", None)
+    return trace is None
+
+
+def is_being_staged(tracer: Any) -> bool:
+    """Whether it belongs to a `jit`, a loop or the like that is still being traced."""
+    return isinstance(tracer, DynamicJaxprTracer) and not has_escaped(tracer)
 
 
 def weakly_typed(x: Any) -> Any:

@@ -8,7 +8,7 @@ import jax
 
 from jaxgpuops._core import compat, eager
 from jaxgpuops._core.choice import Implementation, check_implementation
-from jaxgpuops.fusion.call import Call, outer_choice
+from jaxgpuops.fusion.call import UserCall, outer_choice
 
 
 def fused_vmap(
@@ -47,8 +47,8 @@ def fused_vmap(
 
 @eager.cached(arguments=eager.tree)
 def _fused_vmap(fields: tuple[Any, ...], keywords: Sequence[str], *arguments: Any) -> Any:
-    """`fields` are those of a `Call`, and `keywords` name the last arguments."""
-    call, count = Call(*fields), len(arguments) - len(keywords)
+    """`fields` are those of a `UserCall`, and `keywords` name the last arguments."""
+    call, count = UserCall(*fields), len(arguments) - len(keywords)
 
     @functools.wraps(call.f, updated=())
     def on_sample(*args: Any, **kwargs: Any) -> Any:

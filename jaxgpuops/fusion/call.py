@@ -20,10 +20,10 @@ from jax.extend.core import jaxpr_as_fun
 import jaxgpuops
 from jaxgpuops._core import compat, sharding
 from jaxgpuops._core.choice import Implementation
-from jaxgpuops.fusion import fit, jaxprs, sample, sharing
-from jaxgpuops.fusion.calls import call_only
-from jaxgpuops.fusion.primitive import fused_call, refused
-from jaxgpuops.fusion.sample import Layout, SampleFunction
+from jaxgpuops.fusion import custom_rules, fit, jaxprs, keys, sample, sharing
+from jaxgpuops.fusion.primitive import fused_call
+from jaxgpuops.fusion.sample import Layout, SampleFunction, refused
+from jaxgpuops.fusion.some_results import call_only
 from pallas_kernels.team.compiler.moves import MOVES
 
 # So that a reason names the user's line, also where that calls one of our functions.
@@ -54,12 +54,8 @@ def _replaced(leaves: Sequence[Any], places: Sequence[int], values: Sequence[Any
     return [changes.get(i, leaf) for i, leaf in enumerate(leaves)]
 
 
-def _has_constants(call: Any) -> bool:
-    inner = jaxprs.walk(call.params["jaxpr"].jaxpr)
-    return any(e.params["jaxpr"].consts for e in (call, *inner) if e.primitive.name == "jit")
-
-
 def _why_no_kernel(function: SampleFunction) -> str | None:
+    function = keys.on_data(function)
     if isinstance(compiled := fit.compile_for_thread(function), str):
         return compiled
     for aval in (*function.jaxpr.in_avals, *function.jaxpr.out_avals):
@@ -79,6 +75,8 @@ def _bind(function: SampleFunction, operands: Sequence[Any], how: Implementation
 
     Under shard_map, those of one call all vary over the same axes, so each set of axes takes one.
     """
+    avals = function.jaxpr.out_avals
+    function, operands = keys.on_data(function), keys.unwrapped(operands)
     varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
     if len(set(varying)) == 1:
         results = fused_call(*operands, function=function, implementation=how)
@@ -91,12 +89,12 @@ def _bind(function: SampleFunction, operands: Sequence[Any], how: Implementation
             for group in dict.fromkeys(groups)
         }
         results = [found[group][i] for i, group in enumerate(groups)]
-    pairs = zip(results, function.jaxpr.out_avals, strict=True)
+    pairs = zip(keys.wrapped(results, avals), avals, strict=True)
     return [compat.weakly_typed(x) if aval.weak_type else x for x, aval in pairs]
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class UserCall:
     f: Callable[..., Any]
     in_axes: Any
     out_axes: Any
@@ -134,10 +132,20 @@ class Call:
 
         closed, shared = self._with_operands(closed)
         parts = sharing.split(closed, len(samples))
-        function = self._function(parts, [axes[i] for i in mapped], out_structure)
+        out_axes = flatten_axes("fused_vmap out_axes", out_structure, self.out_axes)
+        if None in itertools.compress(out_axes, parts.varies):
+            problem = "computes a result with out_axes=None in a step that reads a sample"
+            return self._by_vmap(of_samples, samples, f"{self.name} {problem}; map that result too")
+        function = self._function(parts, [axes[i] for i in mapped], out_axes)
         if why := _why_no_kernel(function):
             return self._by_vmap(of_samples, samples, why)
-        return jax.tree.unflatten(out_structure, self._fused(function, parts, samples, shared))
+        ahead, count = self._ahead(parts.shared, shared), len(function.operands) - len(samples)
+        operands = [*samples, *ahead[:count]]
+        if why := custom_rules.why_summed_over_devices(function, operands):
+            return self._by_vmap(of_samples, samples, why)
+        own = _bind(function, operands, self.implementation) if function.results else []
+        sources = iter(ahead[count:]), iter(own)
+        return jax.tree.unflatten(out_structure, [next(sources[x]) for x in parts.varies])
 
     def _traced(self, f: Callable[..., Any], samples: Sequence[Any]) -> tuple[Any, Any] | str:
         """Its jaxpr and the tree of its results, or why the primitive can't carry it."""
@@ -145,14 +153,15 @@ class Call:
             with jaxprs.sample_settings():
                 avals = [jaxprs.plain(jax.typeof(x)) for x in samples]
                 closed, results = jax.make_jaxpr(f, return_shape=True)(*avals)
-        except jax.errors.JAXTypeError:
+        except (TypeError, IndexError):  # If the fault is real, `jax.vmap` raises it again.
             if self.demands_kernel:
                 raise
             return f"{self.name} reads the value of an array in Python"
         if effectful := [equation for equation in closed.jaxpr.eqns if equation.effects]:
             where = source_info_util.summarize(effectful[0].source_info)
             return f"{self.name} has a side effect or a collective at {where}; move it out"
-        return closed, jax.tree.structure(results)
+        why = custom_rules.why_only_vmap(self.name, closed.jaxpr)
+        return why or (closed, jax.tree.structure(results))
 
     def _with_operands(self, closed: Any) -> tuple[Any, list[Any]]:
         """Most constants become the last inputs, so that a new value compiles nothing."""
@@ -161,7 +170,7 @@ class Call:
             is_small = not isinstance(x, jax.Array) and np.size(x) <= LARGEST_CONSTANT
             return is_small and (x.dtype.kind in "biu" or not self.is_eager)
 
-        closed = jaxprs.inlined(closed, _has_constants)
+        closed = jaxprs.inlined(closed, jaxprs.has_constants)
         if not sharding.mesh_of([v.aval for v in closed.jaxpr.constvars]).empty:
             closed = jaxprs.without_mesh(closed)
         constants, jaxpr = jaxprs.constants_of(closed), closed.jaxpr
@@ -172,22 +181,12 @@ class Call:
         return opened, list(passed.values())
 
     def _function(
-        self, parts: sharing.Split, in_axes: Sequence[int], out_structure: Any
+        self, parts: sharing.Split, in_axes: Sequence[int], out_axes: Sequence[int | None]
     ) -> SampleFunction:
-        own, out_axes = parts.own, flatten_axes("fused_vmap out_axes", out_structure, self.out_axes)
+        own = parts.own
         operands = itertools.starmap(_layout, itertools.zip_longest(own.in_avals, in_axes))
         results = map(_layout, own.out_avals, itertools.compress(out_axes, parts.varies))
         return SampleFunction(self.name, own, tuple(operands), tuple(results))
-
-    def _fused(
-        self, function: SampleFunction, parts: sharing.Split, samples: Any, shared: Any
-    ) -> list[Any]:
-        ahead = self._ahead(parts.shared, shared)
-        count = len(function.operands) - len(samples)
-        operands = [*samples, *ahead[:count]]
-        own = _bind(function, operands, self.implementation) if function.results else []
-        sources = iter(ahead[count:]), iter(own)
-        return [next(sources[varies]) for varies in parts.varies]
 
     def _ahead(self, jaxpr: Any, shared: Sequence[Any]) -> list[Any]:
         """On a mesh it goes through the primitive, which gives the results their types there."""

@@ -16,9 +16,9 @@ from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import ad
 
 from jaxgpuops._core.choice import Implementation
-from jaxgpuops.fusion import fit, jaxprs, reference, tables
-from jaxgpuops.fusion.calls import Call, call_only, spread
+from jaxgpuops.fusion import custom_rules, fit, jaxprs, reference, tables
 from jaxgpuops.fusion.sample import Layout, SampleFunction, left_to_xla
+from jaxgpuops.fusion.some_results import Bind, call_only, spread
 from jaxgpuops.fusion.table_sums import add_into_table
 
 
@@ -76,8 +76,14 @@ def _backward(function: SampleFunction, operands: Sequence[Any], also: Any = Non
     linear = list(map(ad.is_undefined_primal, operands))
     batch, known = function.batch_shape(avals), [not is_linear for is_linear in linear]
 
-    def backward(*arguments: Any) -> list[Any]:
-        results = _transposed(jaxpr_as_fun(function.jaxpr), samples, linear)(*arguments)
+    has_rule = custom_rules.has_backward_rule(function.jaxpr)
+    # A user's rule must get its constant residuals as JAX arrays, so they are traced too.
+    forward = jaxprs.opened(function.jaxpr) if has_rule else function.jaxpr
+    constants = function.jaxpr.consts if has_rule else []
+
+    def backward(traced: Sequence[Any], *arguments: Any) -> list[Any]:
+        f = functools.partial(jaxpr_as_fun(forward), *traced)
+        results = _transposed(f, samples, linear)(*arguments)
         return [*results, *(jaxpr_as_fun(also)(*arguments[: sum(known)]) if also else ())]
 
     def layout_of_cotangent(layout: Layout, aval: Any) -> Layout:
@@ -86,7 +92,8 @@ def _backward(function: SampleFunction, operands: Sequence[Any], also: Any = Non
 
     with jaxprs.sample_settings():
         inputs = *itertools.compress(samples, known), *function.jaxpr.out_avals
-        jaxpr = jax.make_jaxpr(backward)(*inputs)
+        jaxpr = jax.make_jaxpr(backward)(forward.in_avals[: len(constants)], *inputs)
+    jaxpr = jaxprs.with_constants(jaxpr, constants) if constants else jaxpr
     results = list(itertools.compress(map(layout_of_cotangent, function.operands, avals), linear))
     transposed = dataclasses.replace(
         function,
@@ -98,7 +105,7 @@ def _backward(function: SampleFunction, operands: Sequence[Any], also: Any = Non
         ),
         results=(*results, *[Layout()] * (len(jaxpr.out_avals) - len(results))),
     )
-    if also or not any(x.summed for x in results):
+    if also or has_rule or not any(x.summed for x in results):
         return transposed
 
     def of_batch(*arguments: jax.Array) -> Any:
@@ -109,7 +116,7 @@ def _backward(function: SampleFunction, operands: Sequence[Any], also: Any = Non
 
 
 def _run(
-    call: Call, backward: SampleFunction, arguments: list[Any], batch: Any, **how: Any
+    call: Bind, backward: SampleFunction, arguments: list[Any], batch: Any, **how: Any
 ) -> list[Any]:
     """A launch sums over one set of axes. The first also gives the results that are no sums."""
     if backward.batch_shape(arguments) != batch:  # Only a linear operand had some axis's length.
@@ -124,7 +131,7 @@ def _run(
 
 
 def _by_transposing_vmap(
-    call: Call, function: SampleFunction, operands: Sequence[Any], cotangents: Any, why: str
+    call: Bind, function: SampleFunction, operands: Sequence[Any], cotangents: Any, why: str
 ) -> list[Any]:
     """The whole batch as one sample for XLA, so that no further derivative copies a sum either."""
     linear = list(map(ad.is_undefined_primal, operands))
@@ -162,7 +169,7 @@ def _into_tables(reads: tables.Reads, operands: Sequence[Any], found: Sequence[A
 
 
 def _of_linear_operands(
-    call: Call,
+    call: Bind,
     function: SampleFunction,
     operands: Sequence[Any],
     cotangents: Sequence[jax.Array],
@@ -177,15 +184,16 @@ def _of_linear_operands(
         backward, known = _backward(of_reads, reads.operands, reads.places), _known(reads.operands)
     else:
         backward, known = _backward(function, operands), _known(operands)
-    may_copy = implementation == "auto" and any(x.summed for x in backward.results)
-    if may_copy and isinstance(why := fit.compile_for_thread(backward), str):
-        return _by_transposing_vmap(call, function, operands, cotangents, why)
+    may_transpose = implementation == "auto" and not custom_rules.has_backward_rule(function.jaxpr)
+    may_copy = may_transpose and any(x.summed for x in backward.results)
+    if may_copy and isinstance(unfit := fit.compile_for_thread(backward), str):
+        return _by_transposing_vmap(call, function, operands, cotangents, unfit)
     found = _run(call, backward, [*known, *cotangents], batch, implementation=implementation)
     return _into_tables(reads, operands, found) if reads else found
 
 
 def transpose(
-    call: Call,
+    call: Bind,
     cotangents: Sequence[jax.Array | None],
     *operands: Any,
     function: SampleFunction,

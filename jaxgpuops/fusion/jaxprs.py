@@ -48,14 +48,45 @@ def constants_of(closed: Any) -> dict[Var, Any]:
     return dict(zip(closed.jaxpr.constvars, closed.consts, strict=True))
 
 
+def has_constants(call: Any) -> bool:
+    """Of a call of `jit`, at any depth."""
+    inner = walk(call.params["jaxpr"].jaxpr)
+    return any(e.params["jaxpr"].consts for e in (call, *inner) if e.primitive.name == "jit")
+
+
+def without_tracers(closed: Any) -> tuple[Any, list[Any]]:
+    """Constants that are tracers become the last inputs. A rule's closure leaves such ones."""
+    calls = (e.params["jaxpr"] for e in walk(closed.jaxpr) if e.primitive.name == "jit")
+    if not any(isinstance(x, jax.core.Tracer) for j in (closed, *calls) for x in j.consts):
+        return closed, []
+    closed = without_mesh(inlined(closed, has_constants))
+    constants, jaxpr = constants_of(closed), closed.jaxpr
+    passed = {v: x for v, x in constants.items() if isinstance(x, jax.core.Tracer)}
+    kept = {v: x for v, x in constants.items() if v not in passed}
+    lifted = assemble(closed, kept, [*jaxpr.invars, *passed], jaxpr.eqns, jaxpr.outvars)
+    return lifted, list(passed.values())
+
+
+def opened(closed: Any) -> Any:
+    """With its constants as the first inputs."""
+    jaxpr = closed.jaxpr
+    return assemble(closed, {}, [*jaxpr.constvars, *jaxpr.invars], jaxpr.eqns, jaxpr.outvars)
+
+
+def with_constants(closed: Any, values: Sequence[Any]) -> Any:
+    """The reverse of `opened`."""
+    jaxpr = closed.jaxpr
+    constants = constants_of(closed) | dict(zip(jaxpr.invars, values, strict=False))
+    return assemble(closed, constants, jaxpr.invars[len(values) :], jaxpr.eqns, jaxpr.outvars)
+
+
 def pruned(
     closed: Any, outputs: Sequence[bool], kept: Sequence[bool] | bool = False
 ) -> tuple[Any, list[bool]]:
     """With only these outputs, and the inputs that they need or that are `kept`; and which."""
     jaxpr, count = closed.jaxpr, len(closed.consts)
     kept = [kept] * len(jaxpr.invars) if isinstance(kept, bool) else kept
-    opened = assemble(closed, {}, [*jaxpr.constvars, *jaxpr.invars], jaxpr.eqns, jaxpr.outvars)
-    jaxpr, used = partial_eval.dce_jaxpr(opened.jaxpr, outputs, [*[False] * count, *kept])
+    jaxpr, used = partial_eval.dce_jaxpr(opened(closed).jaxpr, outputs, [*[False] * count, *kept])
     values = [x for x, is_used in zip(closed.consts, used, strict=False) if is_used]
     constants = dict(zip(jaxpr.invars, values, strict=False))
     inputs = jaxpr.invars[len(values) :]

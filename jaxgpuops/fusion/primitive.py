@@ -15,15 +15,11 @@ from jaxgpuops._core import axes, compat, sharding, wide
 from jaxgpuops._core.operation import Operation
 from jaxgpuops._core.primitive import OperationPrimitive, define
 from jaxgpuops.fusion import cotangents, fit, jaxprs, reference, tangents
-from jaxgpuops.fusion.sample import Layout, SampleFunction
+from jaxgpuops.fusion.sample import Layout, SampleFunction, refused
 from jaxgpuops.fusion.slower import why_slower
 from pallas_kernels import team
 from pallas_kernels.fusion import kernel, plan
 from pallas_kernels.fusion.problem import Batched, Problem
-
-
-def refused(why: str) -> ValueError:
-    return ValueError(f'fused_vmap has no kernel for this: {why}. Or use implementation="auto".')
 
 
 def _axes(*operands: Any, function: SampleFunction) -> list[axes.Role]:

@@ -113,6 +113,10 @@ class SampleFunction:
         return list(itertools.compress(self.of_batch(*filled), results))  # type: ignore[misc]
 
 
+def refused(why: str) -> ValueError:
+    return ValueError(f'fused_vmap has no kernel for this: {why}. Or use implementation="auto".')
+
+
 def passing_on(name: str, avals: Sequence[Any], refusal: str) -> SampleFunction:
     """Marks results for `explain`, which then says why no kernel computed them."""
     with jaxprs.sample_settings():

@@ -130,7 +130,7 @@ def test_a_print_happens_once_for_each_sample(capsys):
         assert sorted(capsys.readouterr().out.split()) == ["0", "1", "2"]
 
 
-@pytest.mark.quick("keys")
+@pytest.mark.quick("keys", "a key in a closure")
 @pytest.mark.parametrize("kind", ["keys", "raw keys", "a shared key", "a key in a closure"])
 def test_random_keys(kind):
     key, (x,) = jax.random.key(0), normal((5, 2))
@@ -145,7 +145,7 @@ def test_random_keys(kind):
         "a shared key": (sampled, (None, 0), key),
         "a key in a closure": (jax.jit(lambda _, x: sampled(key, x)), 0, x),
     }[kind]
-    fused = jgo.fused_vmap(f, in_axes)
+    fused = jgo.fused_vmap(f, in_axes, implementation="interpret")
     for results in fused(keys, x), jax.jit(fused)(keys, x):
         for result, expected in zip(results, jax.vmap(f, in_axes)(keys, x), strict=True):
             assert result.dtype == expected.dtype and (result == expected).all()
@@ -158,8 +158,13 @@ def test_keys_that_are_only_taken_or_returned():
         (lambda key, seed: seed + 1, (keys, seeds)),
         (lambda seed: (jax.random.key(seed), seed + 1), (seeds,)),
     ):
-        assert "pass its key_data" in reason_for(jgo.fused_vmap(f), *operands)
-        assert_same(jax.tree.leaves(jax.jit(jgo.fused_vmap(f))(*operands))[-1], seeds + 1)
+        fused = jgo.fused_vmap(f, implementation="interpret")
+        assert_same(jax.tree.leaves(jax.jit(fused)(*operands))[-1], seeds + 1)
+
+
+def test_keys_of_another_generator():
+    keys = jax.random.split(jax.random.key(0, impl="rbg"), 5)
+    assert "key<rbg>" in reason_for(jgo.fused_vmap(jax.random.uniform), keys)
 
 
 @pytest.mark.parametrize(
@@ -209,3 +214,33 @@ def test_a_derivative_that_no_thread_can_run():
     assert reason.startswith("the derivative of filtered can't run `fft`")
     with pytest.raises(ValueError, match=re.escape(reason)):
         program(functools.partial(jgo.fused_vmap, implementation="interpret"), x)
+
+
+def test_an_unmapped_result_of_a_loop():
+    def program(vmap, x):
+        def f(x):
+            return lax.while_loop(lambda c: c[1] < 3, lambda c: (c[0] * 2, c[1] + 1), (x, 0))
+
+        return vmap(f, 0, (0, None))(x)
+
+    (x,) = normal((3,))
+    check(program, x, implementation="auto")
+    steps = jgo.explain(functools.partial(program, jgo.fused_vmap), x, device="H100")
+    assert "out_axes=None" in steps[0].reason
+
+
+def test_an_eager_function_may_compute_a_mask_or_a_shape():
+    (x,) = normal((5, 3))
+    for f in lambda x: x[jnp.arange(3) > 0], lambda x: x.reshape(jnp.prod(jnp.array(x.shape))):
+        assert_same(jgo.fused_vmap(f)(x), jax.vmap(f)(x))
+    with pytest.raises(TypeError, match="cannot reshape"):
+        jgo.fused_vmap(lambda x: x.reshape(2))(x)
+
+
+def test_the_reason_for_a_long_inner_map_is_in_the_users_terms():
+    def pairwise(a, b):
+        return jgo.fused_vmap(lambda x: jgo.fused_vmap(lambda y: jnp.exp(x @ y))(b).sum())(a)
+
+    steps = jgo.explain(pairwise, *normal((8, 3), (5000, 3)), device="H100")
+    (reason,) = (step.reason for step in steps if "may hold" in (step.reason or ""))
+    assert "`fused_vmap`" in reason and "loop over its parts" in reason

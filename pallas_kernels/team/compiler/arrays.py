@@ -54,7 +54,7 @@ class Arrays:
         if math.prod(shape) > LONGEST_VALUE:
             raise self._blame.refusal(
                 f"an array of shape {shape}, and a thread may hold {LONGEST_VALUE} elements",
-                "pass it as an input or keep it in scratch, and load a part at a time",
+                "keep it in memory, as an input or a team's scratch, and loop over its parts",
             )
 
     def new(self, aval: Any) -> Parts:

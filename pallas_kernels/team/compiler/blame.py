@@ -70,6 +70,7 @@ class Blame:
         if self._equation is None:
             return Unsupported(f"{self._subject} uses {problem}; {mend}.")
         params, name = self._equation.params, self._equation.primitive.name
+        name = name.removeprefix("jaxgpuops_")
         if "call_jaxpr" in params:
             name = next(jaxprs_in_params(params)).debug_info.func_name
         line = _users_line(self.source)  # There is none if the body is a library's function.

@@ -18,8 +18,10 @@ from jax.interpreters import ad
 from jaxgpuops._core.choice import Implementation
 from jaxgpuops.fusion import custom_rules, fit, jaxprs, reference, tables
 from jaxgpuops.fusion.sample import Layout, SampleFunction, left_to_xla
+from jaxgpuops.fusion.slower import why_slower
 from jaxgpuops.fusion.some_results import Bind, call_only, spread
 from jaxgpuops.fusion.table_sums import add_into_table
+from pallas_kernels import team
 
 
 def _type_of(operand: Any) -> Any:
@@ -188,6 +190,11 @@ def _of_linear_operands(
     may_copy = may_transpose and any(x.summed for x in backward.results)
     if may_copy and isinstance(unfit := fit.compile_for_thread(backward), str):
         return _by_transposing_vmap(call, function, operands, cotangents, unfit)
+    if reads and may_transpose:
+        terms = sum(x.aval.size for x in reads.operands[len(operands) :])
+        device = team.supported_or_assumed(team.present_device())
+        if why := why_slower(device, *known, *cotangents, function=backward, table_terms=terms):
+            return _by_transposing_vmap(call, function, operands, cotangents, why)
     found = _run(call, backward, [*known, *cotangents], batch, implementation=implementation)
     return _into_tables(reads, operands, found) if reads else found
 

@@ -2,16 +2,18 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from jax.extend import source_info_util
 
 from jaxgpuops._core.eager.cache import Cache
 from jaxgpuops._core.routines import ROUTINES
 from jaxgpuops.fusion import jaxprs
-from jaxgpuops.fusion.sample import SampleFunction
+from jaxgpuops.fusion.sample import Layout, SampleFunction
 from pallas_kernels.fusion import demand, late_reads
-from pallas_kernels.fusion.problem import operand_name
+from pallas_kernels.fusion.problem import Batched, Problem, operand_name
 from pallas_kernels.team.compiler.program import Block
 from pallas_kernels.team.compiler.stored import Stored
 from pallas_kernels.team.compiler.translate import Translator, Unsupported
@@ -93,3 +95,24 @@ def _compile(function: SampleFunction) -> Compiled | str:
             f"{_line(needs.longest)}, and a thread may have {MOST_INSTRUCTIONS}; {_MEND}"
         )
     return Compiled(body, needs)
+
+
+def problem_of(operands: Sequence[Any], function: SampleFunction) -> Problem | str:
+    compiled, batch = compile_for_thread(function), function.batch_shape(operands)
+    if isinstance(compiled, str):
+        return compiled
+
+    def batched(x: Any, layout: Layout) -> Batched:
+        # Past 2^31 elements, an index within a sample would overflow when it meets the stride.
+        batch_last = layout.batch_last and bool(batch) and x.size < 2**31
+        size = math.prod(x.shape[len(batch) :])
+        return Batched(x.shape[: len(batch)], size, np.dtype(x.dtype), batch_last)
+
+    return Problem(
+        function.name,
+        compiled.body,
+        compiled.demand,
+        batch,
+        tuple(map(batched, operands, function.operands)),
+        tuple(map(batched, function.result_types(operands), function.results)),
+    )

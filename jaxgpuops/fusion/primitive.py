@@ -1,25 +1,21 @@
 """The primitive that maps a `SampleFunction` over its operands' leading axes."""
 
-import functools
 import itertools
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.interpreters import batching
 
-from jaxgpuops._core import axes, compat, sharding, wide
+from jaxgpuops._core import axes, compat, sharding
 from jaxgpuops._core.operation import Operation
 from jaxgpuops._core.primitive import OperationPrimitive, define
-from jaxgpuops.fusion import cotangents, fit, jaxprs, reference, tangents
-from jaxgpuops.fusion.sample import Layout, SampleFunction, refused
+from jaxgpuops.fusion import cotangents, fit, reference, tangents
+from jaxgpuops.fusion.sample import SampleFunction, refused
 from jaxgpuops.fusion.slower import why_slower
 from pallas_kernels import team
 from pallas_kernels.fusion import kernel, plan
-from pallas_kernels.fusion.problem import Batched, Problem
+from pallas_kernels.fusion.problem import Batched
 
 
 def _axes(*operands: Any, function: SampleFunction) -> list[axes.Role]:
@@ -30,39 +26,8 @@ def _axes(*operands: Any, function: SampleFunction) -> list[axes.Role]:
     ]
 
 
-def _problem(operands: Sequence[Any], function: SampleFunction) -> Problem | str:
-    compiled, batch = fit.compile_for_thread(function), function.batch_shape(operands)
-    if isinstance(compiled, str):
-        return compiled
-
-    def batched(x: Any, layout: Layout) -> Batched:
-        # Past 2^31 elements, an index within a sample would overflow when it meets the stride.
-        batch_last = layout.batch_last and bool(batch) and x.size < 2**31
-        size = math.prod(x.shape[len(batch) :])
-        return Batched(x.shape[: len(batch)], size, np.dtype(x.dtype), batch_last)
-
-    return Problem(
-        function.name,
-        compiled.body,
-        compiled.demand,
-        batch,
-        tuple(map(batched, operands, function.operands)),
-        tuple(map(batched, function.result_types(operands), function.results)),
-    )
-
-
-def _slower(device: team.Device, *operands: Any, function: SampleFunction) -> str | None:
-    """A derivative is judged only now, since most are transposed and never run."""
-    if isinstance(problem := _problem(operands, function), str):
-        return problem
-    with jaxprs.sample_settings(), wide.enabled_for(*(x.dtype for x in operands)):
-        plain = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
-        whole = jax.make_jaxpr(functools.partial(reference.by_vmap, function=function))(*plain)
-    return why_slower(device, problem, whole.jaxpr)
-
-
 def _plan(target: team.Target, *operands: Any, function: SampleFunction) -> plan.Plan:
-    if isinstance(problem := _problem(operands, function), str):
+    if isinstance(problem := fit.problem_of(operands, function), str):
         raise refused(problem)
     return plan.choose(problem)
 
@@ -99,7 +64,8 @@ fused_call: OperationPrimitive = define(
         transpose=lambda *args, **params: cotangents.transpose(fused_call, *args, **params),
         routine=reference.by_vmap,
         unsupported=lambda *operands, function: function.refusal,
-        slower=_slower,
+        # A derivative is judged only now, since most are transposed and never run.
+        slower=why_slower,
     )
 )
 

@@ -5,11 +5,16 @@ case goes to it. XLA spreads a sample over many threads, which pays on a short b
 a simple function to its neighbours, where a kernel of ours costs a trip through memory.
 """
 
+import functools
 import math
 from typing import Any, NamedTuple
 
+import jax
 from jax.extend.core import jaxprs_in_params
 
+from jaxgpuops._core import wide
+from jaxgpuops.fusion import fit, jaxprs, reference
+from jaxgpuops.fusion.sample import SampleFunction
 from pallas_kernels import team
 from pallas_kernels.fusion import demand, plan
 from pallas_kernels.fusion.problem import Problem
@@ -17,6 +22,7 @@ from pallas_kernels.fusion.problem import Problem
 LAUNCH = 1.1
 BYTES_PER_US = 3e6
 INSTRUCTIONS_PER_US = 250_000  # In one SM.
+TABLE_LAUNCHES, TABLE_TERMS_PER_US = 14, 50_000  # Of `table_sums`, beyond XLA's own scatter.
 
 # The share of a kernel that a primitive costs XLA, which can fuse only some of them.
 _PARTLY_FUSED = (
@@ -55,8 +61,8 @@ def _bytes(variables: Any) -> int:
     return sum(v.aval.size * v.aval.dtype.itemsize for v in variables)
 
 
-def _total(jaxprs: Any) -> _Work:
-    parts = [_work_of(equation) for jaxpr in jaxprs for equation in jaxpr.eqns]
+def _total(bodies: Any) -> _Work:
+    parts = [_work_of(equation) for jaxpr in bodies for equation in jaxpr.eqns]
     return _Work(*map(sum, zip(*parts, strict=True)))
 
 
@@ -115,9 +121,16 @@ def _kernel_us(device: team.Device, problem: Problem, memory: float, arithmetic:
     return LAUNCH * (1 + 1.5 * sums) + math.hypot(one_thread, max(busy, starting_teams))
 
 
-def why_slower(device: team.Device, problem: Problem, reference: Any) -> str | None:
-    """`reference` is the jaxpr of the whole batch under `jax.vmap`."""
-    unfused = _total([reference])
+def why_slower(
+    device: team.Device, *operands: Any, function: SampleFunction, table_terms: int = 0
+) -> str | None:
+    """`table_terms` of the results then go into a table, where only XLA may add in any order."""
+    if isinstance(problem := fit.problem_of(operands, function), str):
+        return problem
+    with jaxprs.sample_settings(), wide.enabled_for(*(x.dtype for x in operands)):
+        plain = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
+        whole = jax.make_jaxpr(functools.partial(reference.by_vmap, function=function))(*plain)
+    unfused = _total([whole.jaxpr])
     if unfused.kernels < 1:
         return f"XLA makes one kernel of {problem.name} too, and can fuse it with its neighbours"
     memory = sum(x.bytes for x in (*problem.operands, *problem.results)) / BYTES_PER_US
@@ -125,6 +138,7 @@ def why_slower(device: team.Device, problem: Problem, reference: Any) -> str | N
     arithmetic = executed / (INSTRUCTIONS_PER_US * device.sm_count)
     xla_us = LAUNCH * unfused.kernels + max(unfused.us + arithmetic, memory)
     lost_fusion = 0 if unfused.barriers else LAUNCH + memory
-    if _kernel_us(device, problem, memory, arithmetic) + lost_fusion > xla_us:
+    table_us = table_terms and TABLE_LAUNCHES * LAUNCH + table_terms / TABLE_TERMS_PER_US
+    if _kernel_us(device, problem, memory, arithmetic) + lost_fusion + table_us > xla_us:
         return f"XLA is expected to be faster on {problem.samples} samples of {problem.name}"
     return None

@@ -17,7 +17,7 @@ _INSTRUCTIONS = {
     **dict.fromkeys(("div", "sqrt", "exp", "exp2"), 8),
     **dict.fromkeys(("rem", "log", "log1p", "expm1", "tanh", "cbrt", "erf", "sinh", "cosh"), 24),
     **dict.fromkeys(("asin", "acos", "atan", "asinh", "acosh", "atanh"), 32),
-    **dict.fromkeys(("sin", "cos", "tan", "atan2", "erfc", "pow"), 64),
+    **dict.fromkeys(("sin", "cos", "tan", "atan2", "erfc", "pow"), 96),
 }
 
 

@@ -61,6 +61,18 @@ def test_an_index_out_of_bounds_adds_what_it_does_in_jax(mode, batch, kernel_imp
     assert_same(run(slope, *operands, implementation=kernel_implementation), slope(*operands))
 
 
+def test_auto_pays_for_ordered_sums_only_where_the_kernel_gains_more():
+    def kernels(f):
+        def loss(table, x):
+            return jgo.fused_vmap(lambda x: f(x * table[x[0].astype(np.int32)]))(x).sum()
+
+        x = jax.ShapeDtypeStruct((2**20, 2), "float32")
+        return [step.kernel for step in jgo.explain(jax.grad(loss), TABLE, x, device="H200")]
+
+    assert kernels(jnp.sin) == ["reference"]
+    assert kernels(lambda y: jnp.linalg.svdvals(jnp.outer(y, y) + 1)) == ["fused"]
+
+
 def test_no_sample_gets_a_copy_of_the_table():
     x, table = jax.ShapeDtypeStruct((4096,), "float32"), jax.ShapeDtypeStruct((4096, 2), "float32")
     compiled = jax.jit(gradient, static_argnums=3).lower(x, table, WEIGHTS, "auto").compile()
@@ -92,11 +104,13 @@ def test_a_table_that_is_read_in_a_loop_is_left_to_xla():
     assert_same(slope(jgo.fused_vmap)(table), slope(jax.vmap)(table))
 
 
+@pytest.mark.quick("auto-AxisType.Explicit")
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-def test_the_gradient_on_a_mesh(axis_type):
+@pytest.mark.parametrize("how", ["auto", "interpret"])
+def test_the_gradient_on_a_mesh(axis_type, how):
     with jax.set_mesh(mesh := mesh_of(axis_type)):
         x = jax.device_put(X, NamedSharding(mesh, PartitionSpec("batch")))
-        actual = jax.jit(gradient, static_argnums=3)(x, TABLE, WEIGHTS, "auto")
+        actual = jax.jit(gradient, static_argnums=3)(x, TABLE, WEIGHTS, how)
     assert_close(jax.device_get(actual), gradient(X, jnp.asarray(TABLE), WEIGHTS))
 
 

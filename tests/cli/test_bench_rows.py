@@ -15,6 +15,8 @@ from jaxgpuops.cli.bench.rows import (
     dense,
     eager,
     filtering,
+    fusion,
+    fusion_sweep,
     gaussian,
     linalg,
     padding,
@@ -128,3 +130,20 @@ def test_the_benchmarks_sweep_growth_and_eager_checks_pass_right_answers_only(x6
     ):
         result = row.ours(*row.operands)
         assert row.error(result) < 1e-5 < row.error(jax.tree.map(lambda x: 1.01 * x, result))
+
+
+@pytest.mark.parametrize(
+    "place", [1, *(pytest.param(i, marks=pytest.mark.exhaustive) for i in (0, 2, 3, 4, 5, 6, 7))]
+)
+def test_the_benchmarks_fused_checks_pass_right_answers_only(place, x64):
+    row = next(itertools.islice(fusion.fused_rows(64), place, None))
+    for f in (row.ours, *row.peers.values()):
+        result = jax.jit(f)(*row.operands)
+        wrong = jax.tree.map(lambda x: 1.01 * x, result)
+        assert row.error(result) < row.error_bound < row.error(wrong)
+
+
+def test_the_benchmarks_fused_sweep_check_passes_right_answers_only(x64):
+    row = fusion_sweep.sweep_row("network", fusion_sweep.JOBS["network"], 3, 5, gradient=True)
+    result = jax.jit(row.ours)(*row.operands)
+    assert row.error(result) < 1e-5 < row.error(jax.tree.map(lambda x: 1.01 * x, result))

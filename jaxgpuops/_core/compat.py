@@ -13,6 +13,7 @@ from jax._src.array import ArrayImpl as ConcreteArray
 from jax._src.config import _check_vma as check_varying_axes
 from jax._src.config import debug_infs, debug_nans, disable_jit, trace_context
 from jax._src.core import trace_ctx, trace_state_clean
+from jax._src.interpreters.ad import jvp_jaxpr
 from jax._src.interpreters.mlir import ShapePolyLoweringState, lower_with_sharding_in_types
 from jax._src.interpreters.partial_eval import DynamicJaxprTracer
 from jax._src.lax.lax import _convert_element_type, canonicalize_precision
@@ -34,6 +35,7 @@ __all__ = [
     "has_escaped",
     "is_being_staged",
     "is_kept_by_caller",
+    "jvp_jaxpr",
     "lower_with_sharding_in_types",
     "on_device_grid",
     "register_cache",

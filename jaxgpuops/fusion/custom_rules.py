@@ -9,7 +9,6 @@ from typing import Any
 import jax
 from jax.extend import linear_util, source_info_util
 from jax.extend.core import jaxpr_as_fun
-from jax.interpreters import ad
 
 from jaxgpuops._core import compat
 from jaxgpuops.fusion import jaxprs
@@ -117,7 +116,7 @@ def why_summed_first(
         if all(mapped := [x.shape[axis] == size for x in primals]):
             continue
         with jaxprs.sample_settings():
-            linear, _ = ad.jvp_jaxpr(_mapped(function, mapped), moved, False)
+            linear, _ = compat.jvp_jaxpr(_mapped(function, mapped), moved, False)
         if why := _why_shared(name, _of_kind("custom_lin", linear)):
             return why
     return None

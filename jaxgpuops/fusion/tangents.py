@@ -13,6 +13,7 @@ from typing import Any
 import jax
 from jax.interpreters import ad
 
+from jaxgpuops._core import compat
 from jaxgpuops._core.choice import Implementation
 from jaxgpuops.fusion import custom_rules, jaxprs, reference
 from jaxgpuops.fusion.sample import SampleFunction, left_to_xla, refused
@@ -64,7 +65,7 @@ def _tangents(
 ) -> list[jax.Array | None]:
     name, moved = _derivative_name(function.name), [tangent is not None for tangent in tangents]
     with jaxprs.sample_settings():
-        jaxpr, moves = ad.jvp_jaxpr(function.jaxpr, moved, False)
+        jaxpr, moves = compat.jvp_jaxpr(function.jaxpr, moved, False)
     if custom_rules.has_backward_rule(jaxpr) and (
         why := custom_rules.why_summed_first(name, function, primals, moved)
     ):

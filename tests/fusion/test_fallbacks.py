@@ -226,7 +226,8 @@ def test_an_unmapped_result_of_a_loop():
     (x,) = normal((3,))
     check(program, x, implementation="auto")
     steps = jgo.explain(functools.partial(program, jgo.fused_vmap), x, device="H100")
-    assert "out_axes=None" in steps[0].reason
+    # From JAX 0.12, the counter can be told from the rest of the loop.
+    assert steps[0].kernel == "fused" or "out_axes=None" in steps[0].reason
 
 
 def test_an_eager_function_may_compute_a_mask_or_a_shape():

@@ -26,7 +26,7 @@ def define(
 ) -> Callable[..., list[jax.Array]]:
     """A function of arrays that share their leading batch axes, and of static keywords.
 
-    The rules are JAX's own kind, so unlike an `Operation`'s they see which cotangents are absent.
+    The rules are JAX's own kind, so an absent tangent or cotangent is an `ad.Zero`.
     In one thread of a kernel, a `routine` takes the place of `compute`. Under shard_map the
     operands are made to vary over the same axes, unless `varies_alike` is off.
     """

@@ -50,8 +50,9 @@ def _line(source: Any) -> str:
 
 def _elements(equation: Any) -> Any:
     """That an equation computes. A call or a new shape may only pass on a table."""
-    inner = (each for j in jaxprs.jaxprs_in_params(equation.params) for each in jaxprs.walk(j))
-    computing = (e for e in (equation, *inner) if e.primitive.name not in ("jit", "reshape"))
+    computing = (
+        e for e in jaxprs.with_inner(equation) if e.primitive.name not in ("jit", "reshape")
+    )
     return sum(v.aval.size * _terms(e) for e in computing for v in e.outvars)
 
 

@@ -153,12 +153,23 @@ def without_mesh(value: Any) -> Any:
     return new if closed is value else new.jaxpr
 
 
+def needs(closed: Any) -> list[list[bool]]:
+    """For each output, whether it needs each input."""
+    count = range(len(closed.out_avals))
+    return [pruned(closed, [i == j for j in count])[1] for i in count]
+
+
+def with_inner(equation: Any) -> Iterator[Any]:
+    """The equation, and then all those inside it."""
+    yield equation
+    for inner in jaxprs_in_params(equation.params):
+        yield from walk(inner)
+
+
 def walk(jaxpr: Any) -> Iterator[Any]:
     """Every equation, at any depth."""
     for equation in jaxpr.eqns:
-        yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from walk(inner)
+        yield from with_inner(equation)
 
 
 def outline(value: Any) -> Hashable:

@@ -74,8 +74,7 @@ class SampleFunction:
     @functools.cached_property
     def needs(self) -> list[list[bool]]:
         """For each result, whether it needs each operand."""
-        count = range(len(self.results))
-        return [jaxprs.pruned(self.jaxpr, [i == j for j in count])[1] for i in count]
+        return jaxprs.needs(self.jaxpr)
 
     def only(
         self, results: Sequence[bool], operands: Sequence[Any]

@@ -26,8 +26,7 @@ def _is_large(atom: Any) -> bool:
 
 def _has_backward_rule(equation: Any) -> bool:
     """Such a rule needn't be linear, and `jax.vmap` gives it the sum of the samples' cotangents."""
-    inner = (e for jaxpr in jaxprs.jaxprs_in_params(equation.params) for e in jaxprs.walk(jaxpr))
-    return any(e.primitive.name == "custom_vjp_call" for e in (equation, *inner))
+    return any(e.primitive.name == "custom_vjp_call" for e in jaxprs.with_inner(equation))
 
 
 def _is_for_all_samples(equation: Any) -> bool:
@@ -37,8 +36,7 @@ def _is_for_all_samples(equation: Any) -> bool:
 
 def split(closed: Any, mapped: int) -> Split:
     """The first `mapped` inputs differ between samples."""
-    count = range(len(closed.out_avals))
-    varies = [any(jaxprs.pruned(closed, [i == j for j in count])[1][:mapped]) for i in count]
+    varies = [any(needed[:mapped]) for needed in jaxprs.needs(closed)]
     closed = jaxprs.inlined(closed, _is_for_all_samples)
     jaxpr, constants = closed.jaxpr, jaxprs.constants_of(closed)
     varying: set[Var] = set(jaxpr.invars[:mapped])

@@ -19,6 +19,8 @@ from jaxgpuops.fusion import custom_rules, jaxprs, reference
 from jaxgpuops.fusion.sample import SampleFunction, left_to_xla, refused
 from jaxgpuops.fusion.some_results import Bind, call_only, spread
 
+DERIVATIVE = "the derivative of "  # How the name of one starts.
+
 
 def jvp(
     call: Bind,
@@ -87,4 +89,4 @@ def _tangents(
 
 
 def _derivative_name(name: str) -> str:
-    return name if name.startswith("the derivative of ") else f"the derivative of {name}"
+    return name if name.startswith(DERIVATIVE) else DERIVATIVE + name

@@ -18,11 +18,11 @@ from jaxgpuops.fusion import fit, jaxprs, tangents
 from jaxgpuops.fusion.cotangents import transpose
 from jaxgpuops.fusion.primitive import fused_call
 from jaxgpuops.fusion.sample import Layout, SampleFunction
+from jaxgpuops.fusion.tangents import DERIVATIVE
 from pallas_kernels import team
 
 LARGEST_MATRIX_BYTES = 256  # So that three fit in one thread's registers.
 
-DERIVATIVE = "the derivative of "  # How the name of one starts.
 _FUSED = fused_call.operation
 
 

@@ -15,17 +15,8 @@ def product(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.matmul(a, b, precision="highest")
 
 
-def times_real(a: jax.Array, factor: jax.Array | float) -> jax.Array:
-    """With no work on the factor's imaginary part."""
-    return lax.complex(a.real * factor, a.imag * factor) if jnp.iscomplexobj(a) else a * factor
-
-
 def over_real(a: jax.Array, divisor: jax.Array) -> jax.Array:
     return lax.complex(a.real / divisor, a.imag / divisor) if jnp.iscomplexobj(a) else a / divisor
-
-
-def abs_squared(a: jax.Array) -> jax.Array:
-    return a.real * a.real + a.imag * a.imag if jnp.iscomplexobj(a) else a * a
 
 
 def adjoint(a: jax.Array) -> jax.Array:

@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from pallas_kernels.team import ceil_div
 from pallas_kernels.team.compiler.program import Block, Step, Variables
 
 REGISTERS = 255  # Of one thread.
@@ -57,7 +58,7 @@ class _Graph:
 
     def _define(self, variables: Variables, inputs: Sequence[int], step: Step, cost: int) -> None:
         for v in variables:
-            element = _Element(tuple(inputs), -(-v.dtype.itemsize // 4), cost, 1, step.source)
+            element = _Element(tuple(inputs), ceil_div(v.dtype.itemsize, 4), cost, 1, step.source)
             self._variables[v.number] = [self._add(element) for _ in range(v.size)]
 
     def run(self, block: Block, turns: int = 1) -> list[int]:
@@ -85,7 +86,7 @@ class _Graph:
 
     def _elementwise(self, step: Step, part: int, turns: int) -> Iterator[int]:
         output, operands = step.outputs[part], [self._variables[v.number] for v in step.inputs]
-        words = -(-output.dtype.itemsize // 4)
+        words = ceil_div(output.dtype.itemsize, 4)
         cost = _INSTRUCTIONS.get(step.detail, 1) * words
         for i in range(output.size):
             inputs = tuple(x[i % len(x)] for x in operands)
@@ -136,7 +137,7 @@ def _peak(
     elements: Sequence[_Element], order: Sequence[int], results: Sequence[int]
 ) -> tuple[int, int]:
     """The most registers in use if elements are computed in this order, and at which."""
-    live, count, peak = set(results), 0, (0, 0)
+    live, peak = set(results), (0, 0)
     count = sum(elements[i].registers for i in live if i > 0)
     for i in reversed(order):
         peak = max(peak, (count, i))

@@ -17,6 +17,7 @@ from tests.support.helpers import assert_same, random, run
 from tests.support.thread_routines import (
     assert_orthonormal,
     assert_product,
+    assert_values_and_derivatives,
     fused,
     general_matrices,
     spoiled,
@@ -175,15 +176,7 @@ BUILT_ON_THEM = {
 @pytest.mark.parametrize("name", BUILT_ON_THEM)
 def test_values_and_derivatives_are_jaxs(kernel_implementation, name, dtype, rng, x64):
     shape, f = BUILT_ON_THEM[name]
-
-    def with_derivatives(a):
-        y, pull_back = jax.vjp(f, a)
-        return y, pull_back(y + 1)[0], jax.jvp(f, (a,), (a * a,))[1]
-
-    a = random(rng, (4, *shape), dtype)
-    results = fused(with_derivatives, a, implementation=kernel_implementation)
-    for result, expected in zip(results, jax.jit(jax.vmap(with_derivatives))(a), strict=True):
-        np.testing.assert_allclose(result, expected, rtol=1e-9, atol=1e-11, strict=True)
+    assert_values_and_derivatives(f, random(rng, (4, *shape), dtype), kernel_implementation)
 
 
 @pytest.mark.exhaustive

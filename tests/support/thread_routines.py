@@ -21,6 +21,18 @@ def fused(f, *operands, implementation):
         return run(mapped, *operands, implementation=implementation)
 
 
+def assert_values_and_derivatives(f, a, implementation):
+    """A kernel's, in both modes, are those of `jax.vmap`. `a` has 64-bit parts."""
+
+    def with_derivatives(a):
+        y, pull_back = jax.vjp(f, a)
+        return y, pull_back(y + 1)[0], jax.jvp(f, (a,), (a * a,))[1]
+
+    results = fused(with_derivatives, a, implementation=implementation)
+    for result, expected in zip(results, jax.jit(jax.vmap(with_derivatives))(a), strict=True):
+        np.testing.assert_allclose(result, expected, rtol=1e-9, atol=1e-11, strict=True)
+
+
 def wide(x):
     return x.astype(np.promote_types(x.dtype, np.float64))
 

@@ -24,7 +24,8 @@ from jaxgpuops._core import rule_primitive, wide
 from jaxgpuops._core.operation import ForRules
 from jaxgpuops._core.sharding import result_aval, shard_batch_like, shard_like, vary_alike
 from jaxgpuops.linalg.eigen.differences import divided_differences, first_differences
-from jaxgpuops.linalg.matrices import FUSED_ORDER, adjoint, hermitian, product, times_real
+from jaxgpuops.linalg.matrices import FUSED_ORDER, adjoint, hermitian, product
+from pallas_kernels.linalg.routines.arithmetic import times_real
 
 # f(one eigenvalue, *parameters) -> a real scalar.
 Function = Callable[..., jax.Array]

@@ -12,11 +12,12 @@ import numpy as np
 from jaxgpuops._core import rule_primitive, wide
 from jaxgpuops._core.choice import Implementation
 from jaxgpuops._core.sharding import shard_batch_like
+from jaxgpuops.fusion.tangents import DERIVATIVE
 from jaxgpuops.linalg.eigen import frechet, scalar
 from jaxgpuops.linalg.eigen.primitive import solve_at
 from jaxgpuops.linalg.eigen.radius import spectral_radius
 from jaxgpuops.linalg.eigen.sizes import leading_square, leading_values
-from jaxgpuops.linalg.in_threads import DERIVATIVE, InThreads
+from jaxgpuops.linalg.in_threads import InThreads
 
 # In ε. A covariance that is summed over m samples in turn errs by up to 0.2 √m of them.
 SUMMING_ERROR = 64

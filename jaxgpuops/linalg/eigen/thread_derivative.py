@@ -21,8 +21,8 @@ from jaxgpuops.linalg.matrices import (
     over_real,
     product,
     row_and_column,
-    times_real,
 )
+from pallas_kernels.linalg.routines.arithmetic import times_real
 from pallas_kernels.team.compiler import quick
 
 # In n ε max|w|. `ties` joins values within 16 ε max|w|, plus 2.25 times the solver's error.

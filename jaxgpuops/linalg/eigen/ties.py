@@ -12,7 +12,8 @@ import numpy as np
 
 from jaxgpuops.linalg.eigen.radius import spectral_radius
 from jaxgpuops.linalg.eigen.sizes import leading_square
-from jaxgpuops.linalg.matrices import abs_squared, product, row_and_column
+from jaxgpuops.linalg.matrices import product, row_and_column
+from pallas_kernels.linalg.routines.arithmetic import abs_squared
 
 # Less of either misses repeated values of rotated matrices, and more takes in distinct ones.
 ENTRY_ERROR = 4  # In ε.

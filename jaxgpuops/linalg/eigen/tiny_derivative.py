@@ -17,9 +17,10 @@ from jax.interpreters import ad
 
 from jaxgpuops._core import rule_primitive
 from jaxgpuops._core.choice import Implementation
+from jaxgpuops.fusion.tangents import DERIVATIVE
 from jaxgpuops.linalg.eigen import derivative
 from jaxgpuops.linalg.eigen.thread_derivative import Decomposition
-from jaxgpuops.linalg.in_threads import DERIVATIVE, InThreads
+from jaxgpuops.linalg.in_threads import InThreads
 
 _in_threads = InThreads("eigh_derivative")
 

@@ -11,7 +11,7 @@ def parts(x: jax.Array) -> list[jax.Array]:
     return [x.real, x.imag] if jnp.iscomplexobj(x) else [x]
 
 
-def times_real(x: jax.Array, factor: jax.Array) -> jax.Array:
+def times_real(x: jax.Array, factor: jax.Array | float) -> jax.Array:
     return lax.complex(x.real * factor, x.imag * factor) if jnp.iscomplexobj(x) else x * factor
 
 

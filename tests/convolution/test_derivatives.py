@@ -154,6 +154,9 @@ def test_the_gradient_of_a_vmap(in_axes, implementation):
     assert_all_same(run(passes, *whole, implementation=implementation), expected)
 
 
+@pytest.mark.quick(
+    "interpret-(None, 0, 0)", "reference-(0, None, None)", "reference-(None, None, None)"
+)
 @pytest.mark.parametrize("in_axes", [(0, None, None), (None, 0, 0), (None, None, None)], ids=str)
 def test_a_vmap_of_gradients(in_axes, implementation):
     def passes(*arrays, **how):

@@ -85,6 +85,7 @@ def positive_factors(role, layer):
     return [rng.uniform(0.5, 2, s).astype(np.float32) for name, s in shapes.items() if name != role]
 
 
+@pytest.mark.quick("interpreted-plain-x", "interpreted-folded-w", "interpreted-strided-y")
 @pytest.mark.parametrize("role", ROLES)
 @pytest.mark.parametrize("name", LAYERS)
 def test_tf32_rounds_both_factors_to_nearest(name, role, compute):

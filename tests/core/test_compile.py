@@ -116,7 +116,7 @@ def test_all_passes_of_a_layer_need_less_memory_than_its_data(taps, dtypes, x64)
     assert used < 2 * math.prod(layer.x_shape) * jax.numpy.dtype(dtypes[-1]).itemsize
 
 
-@pytest.mark.quick("3x3", "pointwise", "tf32", "7x7")
+@pytest.mark.quick("3x3", "pointwise", "tf32")
 @pytest.mark.parametrize(("layer", "dtype"), REAL_LAYERS.values(), ids=REAL_LAYERS)
 def test_each_pass_of_a_dense_layer_needs_less_memory_than_its_arrays(layer, dtype):
     """So none of them writes out its windows."""

@@ -41,6 +41,7 @@ def gradient_in_x(f):
     return gradient
 
 
+@pytest.mark.quick("pallas-1-D", "pallas-conv", "pallas-conv_transpose")
 @pytest.mark.parametrize(
     ("f", "shapes", "options"),
     [

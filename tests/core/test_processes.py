@@ -44,6 +44,7 @@ def cache_events(programs, folder, **settings):
     return subprocess.check_output(command, env={**ON_CPU, **settings}, cwd=ROOT, text=True).split()
 
 
+@pytest.mark.exhaustive
 def test_one_device_and_an_explicit_mesh_hit_the_persistent_cache(tmp_path):
     programs = "jax.jit(everything).lower(X), on_mesh('Explicit')"
     assert cache_events(programs, tmp_path) == ["miss", "miss"]

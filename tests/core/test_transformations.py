@@ -49,6 +49,14 @@ def test_nested_vmap_is_one_launch(operation):
     assert "stablehlo.while" not in lowered.as_text()
 
 
+@pytest.mark.quick(
+    "correlate-gradient",
+    "conv-gradient",
+    "expmh-value",
+    "eigh-gradient",
+    "fused_vmap-gradient",
+    "gaussian_filter-value",
+)
 @pytest.mark.parametrize("transform", [lambda f: f, gradient_of], ids=["value", "gradient"])
 def test_export_with_a_symbolic_batch_uses_the_reference(operation, transform):
     f = transform(operation)
@@ -64,6 +72,7 @@ def test_export_of_a_filters_gradient_with_a_symbolic_batch():
     assert_close(jax.export.export(jax.jit(f))(TAPS, spec).call(TAPS, X), f(TAPS, X))
 
 
+@pytest.mark.quick("correlate", "eigh", "fused_vmap")
 def test_export_of_the_interpreter(operation, unchecked_interpreter):
     f = jax.jit(functools.partial(operation, implementation="interpret"))
     exported = jax.export.export(f, platforms=("cpu", "cuda"))(X[:5])

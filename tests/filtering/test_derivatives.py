@@ -66,6 +66,7 @@ def test_a_filters_gradient_over_much_data_splits_the_taps(kernel_implementation
     assert_same(result, filter_oracle.correlate(x, cotangent, "valid")[0])
 
 
+@pytest.mark.quick("interpret-in_axes0", "reference-in_axes1", "reference-in_axes2")
 @pytest.mark.parametrize("in_axes", [(0, None), (None, 0), (0, 0)])
 def test_the_gradient_of_a_vmap_sums_over_what_was_shared(in_axes, implementation):
     rng = np.random.default_rng(0)

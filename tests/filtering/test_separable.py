@@ -78,6 +78,7 @@ def test_short_filters_share_a_launch(shape, sigma, launches):
     assert ("fused" in step.kernel) == (sigma != 30)
 
 
+@pytest.mark.quick("interpret-long")
 @pytest.mark.parametrize("sigma", [(0.4, 0.4, 7), (0.5, 0.1, 0.5)], ids=["long", "one tap"])
 def test_fused_and_single_passes_in_one_plan(sigma, kernel_implementation):
     x = np.random.default_rng(0).standard_normal((6, 9, 20), np.float32)

@@ -80,7 +80,6 @@ def test_accuracy(n, dtype, how, x64):
     "2-float64-reference",
     "5-float32-reference",
     "33-float32-interpret",
-    "9-complex128-interpret",
     "9-complex128-reference",
 )
 @pytest.mark.parametrize(("n", "dtype", "how"), list(cases()))

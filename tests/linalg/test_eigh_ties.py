@@ -128,6 +128,7 @@ def test_distinct_values_of_a_generalised_problem(n, how):
         assert errors(basis @ result @ basis.T, basis @ truth @ basis.T).max() < 1e-3
 
 
+@pytest.mark.quick("reference")
 def test_small_distinct_values_beside_a_large_one(any_implementation):
     def derivatives(a, **how):
         def at(t):
@@ -139,7 +140,7 @@ def test_small_distinct_values_beside_a_large_one(any_implementation):
     np.testing.assert_allclose(results, [1, -2], rtol=1e-5)
 
 
-@pytest.mark.quick("reference-None", "interpret-1e-06")
+@pytest.mark.quick("reference-None")
 @pytest.mark.parametrize("repeated_within", [None, 1e-6])
 def test_no_false_derivative_at_repeated_values(repeated_within, implementation):
     def derivatives(a, **how):

@@ -18,6 +18,7 @@ from tests.support.helpers import assert_same, random, run
 from tests.support.matrices import positive_and_repeated, positive_definite, ragged
 
 
+@pytest.mark.quick("interpret-e0--0.25", "reference-e1--0.5")
 @pytest.mark.parametrize(("e", "expected"), [([[1, 0], [0, 0]], -0.25), ([[0, 1], [1, 0]], -0.5)])
 def test_the_second_derivative_at_repeated_values(e, expected, any_implementation):
     def second(t, e, **how):
@@ -41,6 +42,7 @@ def test_the_third_derivative_at_repeated_values(x64):
     np.testing.assert_allclose(third, expected.imag, atol=1e-10 * abs(expected).max())
 
 
+@pytest.mark.exhaustive
 def test_mixed_derivatives_match_finite_differences(x64):
     a = positive_and_repeated(np.random.default_rng(0), "complex128")
 

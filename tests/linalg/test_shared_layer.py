@@ -108,6 +108,7 @@ def transposed(target, a):
     return team.launch(body, policy, target, name="transpose", inputs={"a": a}, outputs=outputs)[0]
 
 
+@pytest.mark.quick("interpret-tall")
 @pytest.mark.races
 @pytest.mark.parametrize("layout", [TALL, WIDE], ids=["tall", "wide"])
 def test_a_crew_finds_a_qr_factorisation(layout, target):

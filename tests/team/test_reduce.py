@@ -48,6 +48,7 @@ def test_a_thread_counts_once_by_its_first_lane(kernel_implementation):
     assert found == (x[..., 0].sum(), 55, 11)
 
 
+@pytest.mark.quick("interpret-reducer1-float32-inf", "interpret-reducer5-int32-7")
 @pytest.mark.parametrize(
     ("reducer", "dtype", "identity"),
     [
@@ -65,6 +66,7 @@ def test_an_empty_league_gives_the_identity(reducer, dtype, identity, kernel_imp
     assert_same(found, np.asarray(identity, dtype))
 
 
+@pytest.mark.quick("interpret-reducer1")
 @races
 @pytest.mark.parametrize("reducer", [team.Min, team.Max, team.Sum])
 def test_a_nan_is_passed_on(reducer, kernel_implementation):
@@ -116,6 +118,7 @@ def test_a_covariance_by_a_custom_reducer_over_a_pytree(kernel_implementation):
     np.testing.assert_allclose(found, np.cov(x.T.astype(np.float64)), atol=1e-4)
 
 
+@pytest.mark.quick("interpret-1")
 @races
 @pytest.mark.parametrize("level", [0, 1])
 def test_each_turn_has_its_own_scratch(level, kernel_implementation):

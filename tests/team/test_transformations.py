@@ -106,6 +106,7 @@ def test_the_interpreter_shows_what_nothing_wrote():
     assert np.isnan(run_for(body, policy, X, out_shape=X[0], implementation="interpret")).all()
 
 
+@pytest.mark.quick("interpret-auto", "interpret-explicit", "reference-shard_map")
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("how", ["interpret", "reference"])
 def test_a_sharded_vmap_needs_no_collective(style, how):
@@ -133,6 +134,7 @@ def test_a_shard_map_still_names_an_access_out_of_bounds():
         jax.block_until_ready(on_devices("shard_map", lambda f: f, f, X[:, 0]))
 
 
+@pytest.mark.quick("batch")
 @pytest.mark.parametrize("batch", ["8", "batch"])
 def test_export_round_trips(batch):
     f = jax.jit(jax.vmap(lambda x, y: scaled_sums(x, dot(x, y)), (0, None)))

@@ -54,7 +54,6 @@ RELATIVE_TIMES = {
     "A dense layer's gradient, over cuDNN's": r"dense/.* gradient",
     'One pass of a ResNet-50 layer under `"auto"`, over `lax`': r"resnet/conv .*",
     "`eigvalsh` from n = 16, over our `eigh`": r"eigh/eigvalsh .*",
-    "`inv_sqrtmh` of 3 x 3 matrices or its gradient, over our `eigh`": r"eigh/inv_sqrtmh .*",
     '`"auto"` on tiny to huge problems, over the reference': r"auto/.*",
     "Ten times the batch, over the batch": r"scale/.* times the batch",
     "The host's time for an eager call, over `jnp.add`": r"eager/.*",

@@ -95,7 +95,10 @@ def _rounding_allowance(w: jax.Array, sizes: jax.Array | None) -> jax.Array:
 def in_one_kernel(
     f: MatrixFunction, a: jax.Array, parameters: Sequence[jax.Array], sizes: jax.Array | None
 ) -> jax.Array:
-    """The same as calling `f`. Storing the spectrum costs a derivative less than solving again."""
+    """The same as calling `f`.
+
+    A derivative stores the spectrum. Solving again costs about as much at n = 3, and grows faster.
+    """
     return _in_threads(f.name, f, (a, parameters, sizes), a.ndim - 2, f.implementation)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
-_WIDE_TYPES = frozenset(map(np.dtype, (np.int64, np.uint64, np.float64, np.complex128)))
+_WIDE_TYPES = frozenset(np.dtype(name) for name in ("int64", "uint64", "float64", "complex128"))
 
 
 def is_wide_integer(dtype: np.dtype) -> bool:

@@ -20,7 +20,7 @@ def _broadcast(
     x: Places, *, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: Any
 ) -> list[Places]:
     added = tuple(axis for axis in range(len(shape)) if axis not in broadcast_dimensions)
-    in_order = x.transpose(np.argsort(broadcast_dimensions))
+    in_order = x.transpose(np.argsort(broadcast_dimensions).tolist())
     return [np.broadcast_to(np.expand_dims(in_order, added), shape)]
 
 

@@ -81,7 +81,7 @@ REWRITES: dict[str, Rewrite] = {
     "reduce_prod": partial(fold, jnp.multiply, lambda _: 1),
     "reduce_min": partial(fold, jnp.minimum, _highest),
     "reduce_max": partial(fold, jnp.maximum, _lowest),
-    "reduce_and": partial(fold, jnp.bitwise_and, lambda dtype: np.invert(np.zeros((), dtype))),
+    "reduce_and": partial(fold, jnp.bitwise_and, lambda dtype: np.array(-1).astype(dtype)),
     "reduce_or": partial(fold, jnp.bitwise_or, lambda _: 0),
     "reduce_xor": partial(fold, jnp.bitwise_xor, lambda _: 0),
     "reduce_window": reductions.in_windows_by_users_join,

@@ -19,6 +19,7 @@ FAMILIES = {
     "conv, depthwise and grouped": r"conv (?!.* to ).*",
     "conv, dense": r"conv .*, pallas, .*",
     "eigh": r"eigh .*",
+    "fused_vmap": r"(stress|Kalman) .*",
     "mask_padding, zero_pad": r"(mask_padding|zero_pad) .*",
 }
 

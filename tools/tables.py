@@ -34,6 +34,9 @@ HEADLINES = {
     "`eigh`, long float32 batches of 3 x 3 / 8 x 8 / 32 x 32 / 128 x 128": (
         r"eigh/eigh \d{4,}x(3x3|8x8|32x32|128x128) float32"
     ),
+    "`fused_vmap` of a 3 x 3 stress by an SVD / its gradient / a Kalman update / its gradient": (
+        r"fused/(stress|Kalman) .*"
+    ),
     "`mask_padding` of a ragged batch, in place": r"padding/mask_padding .*",
     "`zero_pad` of four blocked layouts, in place": r"padding/zero_pad .*",
 }
@@ -41,6 +44,7 @@ TIMES = {
     "filters": r"correlate/[^,]*|gaussian/.*",
     "layers": r"(conv|dense)/.*, forward|convnext/.*|resnet/ResNet.*",
     "eigh": r"eigh/eigh .*|scale/.* eigh .*, pallas",
+    "fused": r"fused/.*",
     "padding": r"padding/.*",
     "team": r"team/.*",
 }
@@ -54,7 +58,9 @@ RELATIVE_TIMES = {
     "A dense layer's gradient, over cuDNN's": r"dense/.* gradient",
     'One pass of a ResNet-50 layer under `"auto"`, over `lax`': r"resnet/conv .*",
     "`eigvalsh` from n = 16, over our `eigh`": r"eigh/eigvalsh .*",
+    "`inv_sqrtmh` of 3 x 3 matrices or its gradient, over our `eigh`": r"eigh/inv_sqrtmh .*",
     '`"auto"` on tiny to huge problems, over the reference': r"auto/.*",
+    '`fused_vmap` under `"auto"` on tiny to large samples, over `jax.vmap`': r"fused-sizes/.*",
     "Ten times the batch, over the batch": r"scale/.* times the batch",
     "The host's time for an eager call, over `jnp.add`": r"eager/.*",
 }
@@ -63,6 +69,7 @@ OVERHEADS = {
     "Filters of 100,000 taps": r"scale/.* by (100000|317x317) .*",
     "Layers": r"(conv|dense)/.*",
     "`eigh` and matrix functions, to n = 128": r"eigh(-sizes)?/.*",
+    "`fused_vmap`, and gradients through it": r"fused(-sizes)?/.*",
     "Padding": r"padding/.*",
 }
 

@@ -58,6 +58,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("file", nargs="?", type=Path, default=DOCS / "benchmark-h200.json")
 report = json.loads(parser.parse_args().file.read_text())
 matplotlib.rcParams["svg.fonttype"] = "none"
+matplotlib.rcParams["svg.hashsalt"] = "jaxgpuops"  # Or each run gives the elements new ids.
 for name, draw, height in ("speed-ups", draw_speedups, 3), ("eigh-sizes", draw_eigh_sizes, 4.5):
     figure = Figure(figsize=(7, height), layout="constrained")
     axes = figure.subplots()

@@ -69,7 +69,7 @@ OVERHEADS = {
     "Filters of 100,000 taps": r"scale/.* by (100000|317x317) .*",
     "Layers": r"(conv|dense)/.*",
     "`eigh` and matrix functions, to n = 128": r"eigh(-sizes)?/.*",
-    "`fused_vmap`, and gradients through it": r"fused(-sizes)?/.*",
+    "`fused_vmap`, and the gradients of tiny `eigh` and `logmh`": r"fused(-sizes)?/.*",
     "Padding": r"padding/.*",
 }
 

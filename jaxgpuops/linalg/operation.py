@@ -1,0 +1,114 @@
+"""Defines an operation on batches of matrices: a thread to a tiny matrix, a crew to a larger one.
+
+Every operand is a batch of matrices. All have as many batch axes, along which a size of one is
+shared, and every result has the whole batch.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxgpuops._core import axes, primitive
+from jaxgpuops._core.operation import ForRules, Operation
+from jaxgpuops.fusion import fit, jaxprs
+from jaxgpuops.fusion.sample import Layout, SampleFunction
+from jaxgpuops.linalg import kernels
+from pallas_kernels import team
+from pallas_kernels.fusion import kernel as thread_kernel
+from pallas_kernels.fusion import plan as thread_plan
+
+Function = Callable[..., Sequence[jax.Array]]
+
+
+def batch_shape(operands: Sequence[Any]) -> tuple[Any, ...]:
+    return jnp.broadcast_shapes(*(x.shape[:-2] for x in operands))
+
+
+def _matrix_types(operands: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(jax.core.ShapedArray(x.shape[-2:], x.dtype) for x in operands)
+
+
+def _for_values(params: dict[str, Any]) -> dict[str, Any]:
+    """The params that a result depends on. A rule's own are None once the call is lowered."""
+    return {name: None if isinstance(x, ForRules) else x for name, x in params.items()}
+
+
+@functools.lru_cache(256)
+def _sample_function(
+    name: str, routine: Function, matrices: tuple[Any, ...], **params: Any
+) -> SampleFunction:
+    with jaxprs.sample_settings(), team.kernel_settings():
+        jaxpr = jax.make_jaxpr(functools.partial(routine, **params))(*matrices)
+    inputs, outputs = ((Layout(),) * len(xs) for xs in (jaxpr.in_avals, jaxpr.out_avals))
+    return SampleFunction(name, jaxpr, inputs, outputs)
+
+
+def _for_each_matrix(routine: Function) -> Function:
+    """A sample of `fused_vmap` may hold several. A thread has no loop under `vmap`."""
+
+    def mapped(*operands: jax.Array, implementation: str, **params: Any) -> Sequence[jax.Array]:
+        one, batch = functools.partial(routine, **_for_values(params)), batch_shape(operands)
+        if not batch:
+            return one(*operands)
+        flat = [
+            jnp.broadcast_to(x, (*batch, *x.shape[-2:])).reshape(math.prod(batch), *x.shape[-2:])
+            for x in operands
+        ]
+        return [y.reshape(*batch, *y.shape[1:]) for y in lax.map(lambda xs: one(*xs), flat)]
+
+    return mapped
+
+
+def define(
+    name: str,
+    *,
+    result_types: Callable[..., Sequence[jax.ShapeDtypeStruct]],
+    reference: Function,
+    routine: Function,
+    jvp: Callable[..., Any],
+    transpose: Callable[..., Any] | None = None,
+    **more: Any,
+) -> primitive.OperationPrimitive:
+    """The arguments are `Operation`'s, but `routine` takes one matrix for each operand.
+
+    The name also selects the crews' kernel, and the sizes that a thread takes: see `kernels`.
+    """
+
+    def plan(target: team.Target, *operands: Any, **params: Any) -> Any:
+        params, matrices = _for_values(params), _matrix_types(operands)
+        if kernels.suits_thread(name, *matrices, **params):
+            with team.kernel_settings():
+                function = _sample_function(name, routine, matrices, **params)
+                problem = fit.problem_of(operands, function)
+            if not isinstance(problem, str):
+                return thread_plan.choose(problem)
+        return kernels.plan(name, target.device, *operands, **params)
+
+    def kernel(chosen: Any, target: team.Target, *operands: Any, **params: Any) -> list[jax.Array]:
+        types = result_types(*operands, **params)
+        if isinstance(chosen, thread_plan.Plan):
+            results = thread_kernel.launch(chosen, target, operands)
+            return [x.reshape(like.shape) for x, like in zip(results, types, strict=True)]
+        return kernels.launch(name, chosen, target, *operands, **_for_values(params))
+
+    return primitive.define(
+        Operation(
+            name=name,
+            result_types=result_types,
+            axes=lambda a, *_, **__: [axes.Batch(broadcasts=True)] * (a.ndim - 2),
+            reference=reference,
+            plan=plan,
+            kernel=kernel,
+            jvp=jvp,
+            transpose=transpose,
+            routine=_for_each_matrix(routine),
+            unsupported=functools.partial(kernels.unsupported, name),
+            slower=functools.partial(kernels.why_slower, name),
+            **more,
+        )
+    )

@@ -1,5 +1,7 @@
 """Checks of the arguments that are batches of matrices, or go with them."""
 
+import math
+import operator
 from typing import Any
 
 import jax
@@ -7,6 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgpuops._core.arguments import as_array
+
+
+def as_matrices(name: str, value: Any) -> jax.Array:
+    a = as_array(name, value)
+    if a.ndim < 2:
+        raise ValueError(f"{name} has shape {a.shape}; pass matrices, of shape (..., m, n).")
+    return in_decomposable_type(name, a)
 
 
 def as_square_matrices(name: str, value: Any) -> jax.Array:
@@ -38,3 +47,42 @@ def over_batch(name: str, x: jax.Array, batch: tuple[int, ...]) -> jax.Array:
             "pass one number, or one for each matrix."
         )
     return jnp.expand_dims(x, tuple(range(len(batch) - x.ndim)))
+
+
+def as_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, int | np.bool_):
+        raise TypeError(f"{name}={value!r} must be True or False, and static under jit.")
+    return bool(value)
+
+
+def as_subset(value: Any, n: int, of: str) -> slice:
+    try:
+        start, stop = map(operator.index, value)
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"subset_by_index={value!r} must be two integers, (start, stop), and static under jit."
+        ) from None
+    if not 0 <= start < stop <= n:
+        raise ValueError(
+            f"subset_by_index={value!r} is not a range of {n} {of}; use 0 <= start < stop <= {n}."
+        )
+    return slice(start, stop)
+
+
+def as_relative_gap(value: Any) -> float | None:
+    if value is None:
+        return None
+    if (
+        isinstance(value, jax.core.Tracer)
+        or np.ndim(value)
+        or np.asarray(value).dtype.kind not in "iuf"
+    ):
+        raise TypeError(
+            f"repeated_within={value!r} must be one real number or None, and static under jit."
+        )
+    if not 0 <= value < math.inf:
+        raise ValueError(
+            f"repeated_within={value!r} is not a gap; pass a fraction of the largest value, "
+            "such as 1e-5."
+        )
+    return float(value)

@@ -4,6 +4,7 @@ Here singular vectors are the rows of arrays.
 """
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jax import lax
 from pallas_kernels.linalg import scaling
 from pallas_kernels.linalg.routines import one_sided_jacobi, ordering
 from pallas_kernels.linalg.routines.arithmetic import abs_squared, scale_and_reciprocal, times_real
+from pallas_kernels.linalg.routines.orientation import orientation
 from pallas_kernels.linalg.routines.qr import qr
 from pallas_kernels.team.compiler import quick
 
@@ -33,23 +35,33 @@ def _completed(vectors: jax.Array, known: jax.Array) -> jax.Array:
     return lax.while_loop(lambda state: state[1] < len(places), add_vector, (vectors, known))[0]
 
 
-def _of_square(a: jax.Array, vectors: bool) -> tuple[jax.Array, list[jax.Array]]:
-    """The values, which are NaN if Jacobi fails, and the left and right vectors if wanted."""
+def orthogonal_columns(a: jax.Array, vectors: bool) -> tuple[jax.Array, jax.Array]:
+    """A row for each A v, in any order, followed by v if wanted; and whether Jacobi converged."""
     n = len(a)
     rows = jnp.concatenate([a.T, np.eye(n, dtype=a.dtype)], 1) if vectors else a.T
     rows, converged = one_sided_jacobi.orthogonalise(rows, n)
     # Each rotation stretches its vectors by a rounding error, which the right ones have recorded.
     if vectors:
         rows = times_real(rows, quick.rsqrt(abs_squared(rows[:, n:]).sum(1, keepdims=True)))
+    return rows, converged
+
+
+def has_direction(squares: jax.Array) -> jax.Array:
+    """With a margin, since a vector that was just too short to rotate has been rounded since."""
+    return squares > 2 * one_sided_jacobi.least_square(squares.dtype)
+
+
+def _of_square(a: jax.Array, vectors: bool) -> tuple[jax.Array, list[jax.Array]]:
+    """The values, which are NaN if Jacobi fails, and the left and right vectors if wanted."""
+    n, (rows, converged) = len(a), orthogonal_columns(a, vectors)
     records = zip(jnp.unstack(abs_squared(rows[:, :n]).sum(1)), jnp.unstack(rows), strict=True)
     squares, rows = map(jnp.stack, zip(*ordering.sort(list(records), descending=True), strict=True))
     values = jnp.where(converged, jnp.sqrt(squares), np.nan)
     if not vectors:
         return values, []
-    # With a margin, since a vector that was just too short to rotate has been rounded since.
-    has_direction = squares > 2 * one_sided_jacobi.least_square(a.dtype)
-    left = times_real(rows[:, :n], jnp.where(has_direction, quick.rsqrt(squares), 0)[:, None])
-    return values, [_completed(left, has_direction.sum(dtype=np.int32)), rows[:, n:]]
+    known = has_direction(squares)
+    left = times_real(rows[:, :n], jnp.where(known, quick.rsqrt(squares), 0)[:, None])
+    return values, [_completed(left, known.sum(dtype=np.int32)), rows[:, n:]]
 
 
 def _of_tall(a: jax.Array, full_matrices: bool, vectors: bool) -> tuple[jax.Array, list[jax.Array]]:
@@ -83,18 +95,47 @@ def _with_positive_pivots(
     return jnp.concatenate([left[:paired] * phases[:paired], times_real(left[paired:], one)]), right
 
 
-@functools.partial(jax.jit, static_argnames=("full_matrices", "vectors"))
-def svd(a: jax.Array, *, full_matrices: bool = False, vectors: bool = True) -> list[jax.Array]:
-    """The values in descending order, and then U and Vᴴ if they are wanted.
+class Scaled(NamedTuple):
+    """The decomposition of `shrink` times a matrix, with any phases. `scale` undoes that."""
 
-    U and V are orthonormal at any rank. All are NaN if the matrix is not finite.
-    """
+    scale: jax.Array
+    shrink: jax.Array
+    values: jax.Array  # NaN if the matrix is not finite.
+    sides: list[jax.Array]  # The left vectors and the right, if they are wanted.
+
+
+def scaled_svd(a: jax.Array, full_matrices: bool = False, vectors: bool = True) -> Scaled:
     scale, shrink = scale_and_reciprocal(a, scaling.headroom(a.dtype, max(a.shape)))
     a, is_wide = times_real(a, shrink), a.shape[0] < a.shape[1]
     values, sides = _of_tall(a.conj().T if is_wide else a, full_matrices, vectors)
-    values *= scale
-    if not vectors:
-        return [values]
-    left, right = sides[::-1] if is_wide else sides
-    left, right = _with_positive_pivots(left, right, good=values[0] >= 0)
-    return [values, left.T, right.conj()]
+    values = jnp.where(scale > 0, values, np.nan)
+    return Scaled(scale, shrink, values, sides[::-1] if is_wide else sides)
+
+
+def sum_of_outer_products(left: jax.Array, right: jax.Array) -> jax.Array:
+    """Of each row of `left`, and the conjugate of that of `right`."""
+    return jnp.matmul(left.T, right.conj(), precision="highest")
+
+
+def with_last_times(x: jax.Array, sign: jax.Array) -> jax.Array:
+    return jnp.concatenate([x[:-1], x[-1:] * sign])
+
+
+@functools.partial(jax.jit, static_argnames=("full_matrices", "vectors", "proper"))
+def svd(
+    a: jax.Array, *, full_matrices: bool = False, vectors: bool = True, proper: bool = False
+) -> list[jax.Array]:
+    """The values in descending order, and then U and Vᴴ if they are wanted.
+
+    U and V are orthonormal at any rank, and rotations if `proper`. All are NaN if the matrix is not
+    finite.
+    """
+    scale, _, values, sides = scaled_svd(a, full_matrices, vectors or proper)
+    if not sides:
+        return [values * scale]
+    left, right = _with_positive_pivots(sides[0], sides[1], good=values[0] >= 0)
+    if proper:
+        of_left, of_right = orientation(left), orientation(right)
+        left, right = with_last_times(left, of_left), with_last_times(right, of_right)
+        values = with_last_times(values, of_left * of_right)
+    return [values * scale, left.T, right.conj()][: 3 if vectors else 1]

@@ -1,0 +1,1 @@
+"""The singular value decomposition, and what is built on it."""

@@ -1,6 +1,6 @@
 """Pallas GPU kernels for JAX, for the jobs where its stock GPU path is slow or missing."""
 
-from jaxgpuops import ndimage, signal, team
+from jaxgpuops import linalg, ndimage, signal, team
 from jaxgpuops._core.explain import explain
 from jaxgpuops.convolution.api import conv, conv_transpose
 from jaxgpuops.convolution.general import conv_general_dilated
@@ -37,6 +37,7 @@ __all__ = [
     "funmh",
     "fused_vmap",
     "inv_sqrtmh",
+    "linalg",
     "logmh",
     "mask_padding",
     "ndimage",

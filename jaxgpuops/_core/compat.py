@@ -18,7 +18,7 @@ from jax._src.interpreters.mlir import ShapePolyLoweringState, lower_with_shardi
 from jax._src.interpreters.partial_eval import DynamicJaxprTracer
 from jax._src.lax.lax import _convert_element_type, canonicalize_precision
 from jax._src.lib import xla_client
-from jax._src.numpy.linalg import EighResult, SVDResult
+from jax._src.numpy.linalg import EighResult, QRResult, SlogdetResult, SVDResult
 from jax._src.sharding_impls import GSPMDSharding, ShardingContext
 from jax._src.util import register_cache
 from jax.extend import backend
@@ -28,7 +28,9 @@ from jax.interpreters import partial_eval
 __all__ = [
     "ConcreteArray",
     "EighResult",
+    "QRResult",
     "SVDResult",
+    "SlogdetResult",
     "canonicalize_precision",
     "check_varying_axes",
     "device_grid",

@@ -1,5 +1,32 @@
-"""Linear algebra on batches of small matrices."""
+"""Linear algebra on batches of small matrices, in place of `jnp.linalg` and `jax.scipy.linalg`."""
 
+from jaxgpuops.linalg.direct.api import (
+    cho_solve,
+    cholesky,
+    det,
+    inv,
+    qr,
+    slogdet,
+    solve,
+    solve_triangular,
+)
+from jaxgpuops.linalg.eigen.api import eigh, eigvalsh
 from jaxgpuops.linalg.singular.api import lstsq, pinv, polar, svd, svdvals
 
-__all__ = ["lstsq", "pinv", "polar", "svd", "svdvals"]
+__all__ = [
+    "cho_solve",
+    "cholesky",
+    "det",
+    "eigh",
+    "eigvalsh",
+    "inv",
+    "lstsq",
+    "pinv",
+    "polar",
+    "qr",
+    "slogdet",
+    "solve",
+    "solve_triangular",
+    "svd",
+    "svdvals",
+]

@@ -1,7 +1,5 @@
 """`eigh` and `eigvalsh`."""
 
-import math
-import operator
 from typing import Any, Literal
 
 import jax
@@ -13,7 +11,7 @@ from jaxgpuops._core.arguments import check_choice
 from jaxgpuops._core.choice import Implementation, check_implementation
 from jaxgpuops._core.compat import EighResult
 from jaxgpuops._core.operation import ForRules
-from jaxgpuops.linalg.arguments import as_square_matrices
+from jaxgpuops.linalg.arguments import as_flag, as_relative_gap, as_square_matrices, as_subset
 from jaxgpuops.linalg.eigen import generalised
 from jaxgpuops.linalg.eigen.primitive import eigendecomposition
 from jaxgpuops.linalg.eigen.sizes import as_sizes
@@ -78,49 +76,11 @@ def eigvalsh(
 
 def _triangle(uplo: str | None, symmetrize: bool) -> str | None:
     check_choice("UPLO", uplo, ["L", "U", None])
-    if not isinstance(symmetrize, int | np.bool_):
-        raise TypeError(
-            f"symmetrize_input={symmetrize!r} must be True or False, and static under jit."
-        )
-    return None if symmetrize else uplo or "L"
-
-
-def _as_subset(value: Any, n: int) -> slice:
-    try:
-        start, stop = map(operator.index, value)
-    except (TypeError, ValueError):
-        raise TypeError(
-            f"subset_by_index={value!r} must be two integers, (start, stop), and static under jit."
-        ) from None
-    if not 0 <= start < stop <= n:
-        raise ValueError(
-            f"subset_by_index={value!r} is not a range of {n} eigenvalues; "
-            f"use 0 <= start < stop <= {n}."
-        )
-    return slice(start, stop)
-
-
-def _as_relative_gap(value: Any) -> float | None:
-    if value is None:
-        return None
-    if (
-        isinstance(value, jax.core.Tracer)
-        or np.ndim(value)
-        or np.asarray(value).dtype.kind not in "iuf"
-    ):
-        raise TypeError(
-            f"repeated_within={value!r} must be one real number or None, and static under jit."
-        )
-    if not 0 <= value < math.inf:
-        raise ValueError(
-            f"repeated_within={value!r} is not a gap; pass a fraction of the largest value, "
-            "such as 1e-5."
-        )
-    return float(value)
+    return None if as_flag("symmetrize_input", symmetrize) else uplo or "L"
 
 
 def _as_pair(a: jax.Array, b: Any) -> tuple[jax.Array, jax.Array]:
-    """With one type and as many axes, but not broadcast: a shared `b` is factored once."""
+    """With one type and as many axes, but not broadcast: a shared `b` is not copied."""
     b = as_square_matrices("b", b)
     pairs = zip(a.shape[::-1], b.shape[::-1], strict=False)
     if a.shape[-1] != b.shape[-1] or any(i != j and 1 not in (i, j) for i, j in pairs):
@@ -145,10 +105,10 @@ def _decompose(
 ) -> list[jax.Array]:
     check_implementation(implementation)
     a = as_square_matrices("a", a)
-    wanted = None if subset is None else _as_subset(subset, a.shape[-1])
+    wanted = None if subset is None else as_subset(subset, a.shape[-1], "eigenvalues")
     options: dict[str, Any] = {
         "vectors": vectors,
-        "repeated_within": ForRules(_as_relative_gap(repeated_within)),
+        "repeated_within": ForRules(as_relative_gap(repeated_within)),
         "implementation": implementation,
     }
     if b is None:
@@ -158,5 +118,5 @@ def _decompose(
     else:
         a, b = _as_pair(a, b)
         sizes = as_sizes(sizes, jnp.broadcast_shapes(a.shape, b.shape))
-        results = generalised.solve(a, b, sizes, triangle, **options)
+        results = generalised.solve(a, b, sizes, triangle=triangle, **options)
     return [x[..., wanted] for x in results] if wanted else results

@@ -1,6 +1,11 @@
-"""A v = w B v, as the ordinary problem of X A Xᴴ, where X is the inverse of B's Cholesky factor."""
+"""A v = w B v, as the ordinary problem of X A Xᴴ, where X is the inverse of B's Cholesky factor.
+
+One kernel does it all. The reference, the derivatives and matrices that are too large for that
+kernel take the steps one by one.
+"""
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -8,63 +13,35 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgpuops._core import rule_primitive
 from jaxgpuops._core.choice import Implementation
-from jaxgpuops._core.operation import ForRules
+from jaxgpuops._core.operation import ForRules, can_launch
 from jaxgpuops._core.sharding import call_with_auto_axes
+from jaxgpuops.linalg import kernels, operation
+from jaxgpuops.linalg.direct.cholesky import factorising
+from jaxgpuops.linalg.direct.solve import solved
 from jaxgpuops.linalg.eigen import derivative, ties
 from jaxgpuops.linalg.eigen.primitive import eigendecomposition, solve_at
 from jaxgpuops.linalg.eigen.sizes import leading_square
-from jaxgpuops.linalg.matrices import (
-    adjoint,
-    hermitian,
-    on_diagonal,
-    product,
-    row_and_column,
-    with_positive_pivots,
-)
-
-# Elimination takes a pass through memory for each column, so past here it is cuSOLVER's job.
-ELIMINATED_ORDER = 8
+from jaxgpuops.linalg.matrices import adjoint, hermitian, on_diagonal, product, with_positive_pivots
+from pallas_kernels.linalg.routines.generalised_eigh import generalised_eigh_operation
 
 
-def _eliminate(b: jax.Array, identity: jax.Array) -> jax.Array:
-    """X by the row operations that make B triangular, in elementwise work that fuses."""
-    row, _ = row_and_column(b)
-    x = identity
-    for j in range(b.shape[-1]):
-        pivot = b[..., j : j + 1, j : j + 1].real
-        factor = lax.rsqrt(jnp.where(pivot > 0, pivot, -1)).astype(b.dtype)
-        below = jnp.where(row > j, b[..., :, j : j + 1] * factor, 0)
-        finished = x[..., j : j + 1, :] * factor
-        b, x = b - below * adjoint(below), jnp.where(row == j, finished, x - below * finished)
-    return x
-
-
-def _inverse_factor(b: jax.Array) -> jax.Array:
-    identity = on_diagonal(b).astype(b.dtype)
-    if isinstance(b.shape[-1], int) and b.shape[-1] <= ELIMINATED_ORDER:
-        x = _eliminate(b, identity)
-    else:
-        factor = lax.linalg.cholesky(b, symmetrize_input=False)
-        x = lax.linalg.triangular_solve(
-            factor, identity + jnp.zeros_like(b), left_side=True, lower=True
-        )
-    finite = jnp.isfinite(b).all((-2, -1), keepdims=True)
-    # A NaN constant would trip jax_debug_nans, so here as in elimination it is the root of -1.
-    nan = jnp.sqrt(jnp.where(finite, 1, -1).astype(np.finfo(b.dtype).dtype))
-    return jnp.where(finite, x, nan.astype(x.dtype))
-
-
-@functools.partial(jax.jit, static_argnames="triangle")
+@functools.partial(jax.jit, static_argnames=("triangle", "implementation"))
 def _to_ordinary(
-    a: jax.Array, b: jax.Array, sizes: jax.Array | None, triangle: str | None
+    a: jax.Array,
+    b: jax.Array,
+    sizes: jax.Array | None,
+    triangle: str | None,
+    implementation: Implementation,
 ) -> tuple[jax.Array, ...]:
     """The ordinary problem, X, A and B. X holds NaN unless B is finite and positive definite."""
 
     def reduce(a: jax.Array, b: jax.Array, sizes: jax.Array | None) -> tuple[jax.Array, ...]:
         a, b = leading_square(hermitian(a, triangle), sizes), hermitian(b, triangle)
         b = leading_square(b, sizes, on_diagonal(b).astype(b.dtype))
-        x = _inverse_factor(b)
+        (factor,) = factorising(b, triangle="L", upper=False, implementation=implementation)
+        x = solved(factor, None, "lower", implementation)
         return product(product(x, a), adjoint(x)), x, a, b
 
     return call_with_auto_axes(reduce, a.ndim - 2, a, b, sizes)
@@ -129,11 +106,59 @@ def _solve_reduced_jvp(options: _Options, primals: Any, tangents: Any) -> Any:
     return _tangents(options, reduced, tangents[0], solution, sizes)
 
 
-def solve(
-    a: jax.Array, b: jax.Array, sizes: jax.Array | None, triangle: str | None, **options: Any
+def _in_steps(
+    a: jax.Array,
+    b: jax.Array,
+    sizes: jax.Array | None = None,
+    *,
+    triangle: str | None,
+    factor_by: Implementation,
+    **options: Any,
 ) -> list[jax.Array]:
-    """The values, and then the vectors if asked. The options are `eigendecomposition`'s."""
-    reduced = _to_ordinary(a, b, sizes, triangle)
+    """The operands are the primitive's. The options are `eigendecomposition`'s."""
+    if sizes is not None:
+        sizes = jnp.broadcast_to(sizes[..., 0, 0], operation.batch_shape([a, b, sizes]))
+    reduced = _to_ordinary(a, b, sizes, triangle, factor_by)
     if 0 in reduced[0].shape:
         return eigendecomposition(reduced[0], triangle=None, **options)
     return _solve_reduced(_Options(**options), reduced, sizes)
+
+
+def _result_types(*operands: Any, vectors: bool, **_: Any) -> list[jax.ShapeDtypeStruct]:
+    a = operands[0]
+    shape = *operation.batch_shape(operands), *a.shape[-2:]
+    values = jax.ShapeDtypeStruct(shape[:-1], np.finfo(a.dtype).dtype)
+    return [values, jax.ShapeDtypeStruct(shape, a.dtype)] if vectors else [values]
+
+
+def _reference(
+    *operands: jax.Array, triangle: str | None, vectors: bool, **_: Any
+) -> list[jax.Array]:
+    options = _Options(vectors, ForRules(None), "reference")._asdict()
+    return _in_steps(*operands, triangle=triangle, factor_by="reference", **options)
+
+
+def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Any:
+    steps = functools.partial(_in_steps, factor_by=params["implementation"], **params)
+    return rule_primitive.partial_jvp(steps, primals, tangents)
+
+
+_decomposing = operation.define(
+    "generalised_eigh",
+    result_types=_result_types,
+    reference=_reference,
+    routine=generalised_eigh_operation,
+    jvp=_jvp,
+)
+
+
+def solve(a: jax.Array, b: jax.Array, sizes: jax.Array | None, **params: Any) -> list[jax.Array]:
+    """The values, and then the vectors if asked. The params are `eigendecomposition`'s."""
+    operands = [a, b] if sizes is None else [a, b, sizes[..., None, None]]
+    how = {"triangle": params["triangle"], "vectors": params["vectors"]}
+    if can_launch(operands) and kernels.unsupported("generalised_eigh", *operands, **how):
+        factor_by: Implementation = (
+            "reference" if params["implementation"] == "reference" else "auto"
+        )
+        return _in_steps(*operands, factor_by=factor_by, **params)
+    return _decomposing(*operands, **params)

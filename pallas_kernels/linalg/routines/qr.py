@@ -4,12 +4,16 @@ Reflection k is I - tau v vᴴ. Its v is zero above row k and 1 in it, and the r
 """
 
 import functools
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from pallas_kernels.linalg.routines import exponents, limits
 from pallas_kernels.linalg.routines.arithmetic import abs_squared, scale_and_reciprocal, times_real
+from pallas_kernels.linalg.routines.entries import all_finite, nan_unless
 
 
 def _reflection(column: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -69,3 +73,31 @@ def qr(a: jax.Array, *, full_matrices: bool = False) -> tuple[jax.Array, jax.Arr
     inner = len(a) if full_matrices else min(a.shape)
     upper = np.triu(np.ones((inner, a.shape[1]), np.bool_))
     return form_q(packed, taus, inner), jnp.where(upper, packed[:inner], 0)
+
+
+def with_our_conventions(
+    factorise: Callable[..., Sequence[jax.Array]], a: jax.Array, mode: str
+) -> list[jax.Array]:
+    """R's diagonal is not negative, nothing overflows, and a matrix that is not finite gets NaN.
+
+    Any leading axes are a batch.
+    """
+    finite, sizes = all_finite(a), exponents.largest(a, -2)
+    scaled = times_real(a, exponents.power_of_two(-sizes, a.dtype))
+    q, r = factorise(scaled, full_matrices=mode == "complete")
+    row, column = (lax.broadcasted_iota(np.int32, r.shape, r.ndim - i) for i in (2, 1))
+    is_negative = ((row == column) & (r.real < 0)).any(-1, keepdims=True)
+    signs = nan_unless(finite, jnp.where(is_negative, -1, 1).astype(r.real.dtype))
+    r = times_real(times_real(r, signs), exponents.power_of_two(sizes, a.dtype))
+    r = jnp.where(row <= column, r, 0)
+    return [r] if mode == "r" else [times_real(q, signs.mT), r]
+
+
+def qr_operation(a: jax.Array, *, mode: str) -> list[jax.Array]:
+    """For this project's own `qr`."""
+    limits.check_fits("qr", a.shape, a.dtype)
+    if mode == "complete":
+        limits.check_fits("qr", (len(a), len(a)), a.dtype)
+    if not a.size:  # The compiler calls no routine whose results are all empty.
+        return [jnp.eye(len(a), dtype=a.dtype), a]
+    return with_our_conventions(qr, a, mode)

@@ -1,19 +1,73 @@
 """Which kernel takes each operation on matrices, by the operation's name."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 
 from pallas_kernels import team
+from pallas_kernels.linalg import cholesky, determinant, qr, solve
+from pallas_kernels.linalg.eigen import generalised
+from pallas_kernels.linalg.panels.plan import LONGEST_SHORT_SIDE
+from pallas_kernels.linalg.singular import least_squares, products, svd
+
+LARGEST_LONG_MATRIX_BYTES = 192 * team.KIB  # With what goes beside it, that fills shared memory.
+LARGEST_SQUARE_FACTOR = 1024  # The side of a full-size U or Q, which may be in a workspace.
+
+
+class _Kernels(NamedTuple):
+    plan: Callable[..., Any]
+    launch: Callable[..., list[jax.Array]]
+    # The longest shorter side that a thread takes, in float32, float64, complex64 and complex128.
+    thread_orders: tuple[int, int, int, int]
+    thread_bytes: int  # The most that it takes, in operands and in each result.
+
+
+_KERNELS = {
+    "cholesky": _Kernels(cholesky.plan, cholesky.launch, (11, 8, 8, 6), 576),
+    "solve": _Kernels(solve.plan, solve.launch, (10, 7, 7, 5), 800),
+    "determinant": _Kernels(determinant.plan, determinant.launch, (10, 8, 8, 6), 576),
+    "qr": _Kernels(qr.plan, qr.launch, (10, 7, 7, 5), 512),
+    "svd": _Kernels(svd.plan, svd.launch, (9, 6, 6, 4), 512),
+    "polar": _Kernels(products.plan, products.polar, (9, 6, 6, 4), 512),
+    "pinv": _Kernels(products.plan, products.pinv, (9, 6, 6, 4), 512),
+    "lstsq": _Kernels(least_squares.plan, least_squares.launch, (8, 6, 6, 4), 2048),
+    "generalised_eigh": _Kernels(generalised.plan, generalised.launch, (9, 7, 6, 4), 1024),
+}
+_TYPES = "float32", "float64", "complex64", "complex128"
+
+
+def _square_side(name: str, a: Any, params: dict[str, Any]) -> int:
+    """Of the largest square result, if that may be larger than the matrix."""
+    m, n = a.shape[-2:]
+    if name == "polar":
+        return n if params["side"] == "right" else m
+    if name == "svd" and params["full_matrices"] and params["vectors"]:
+        return max(m, n)
+    return m if params.get("mode") == "complete" else 0
 
 
 def suits_thread(name: str, a: Any, *others: Any, **params: Any) -> bool:
-    return sum(x.size for x in (a, *others)) * a.dtype.itemsize <= 768 and min(a.shape) <= 6
+    """Of one matrix of each operand. The batch has no say, so a result's bits don't depend on it."""
+    kernels = _KERNELS[name]
+    entries = max(sum(x.size for x in (a, *others)), _square_side(name, a, params) ** 2)
+    return (
+        min(a.shape) <= kernels.thread_orders[_TYPES.index(a.dtype.name)]
+        and entries * a.dtype.itemsize <= kernels.thread_bytes
+    )
 
 
 def unsupported(name: str, a: Any, *others: Any, **params: Any) -> str | None:
-    matrices = [jax.ShapeDtypeStruct(x.shape[-2:], x.dtype) for x in (a, *others)]
-    return None if suits_thread(name, *matrices) else "the crews' kernels are not written yet"
+    (m, n), most = a.shape[-2:], LONGEST_SHORT_SIDE
+    is_long = max(m, n) > most and m * n * a.dtype.itemsize > LARGEST_LONG_MATRIX_BYTES
+    if min(m, n) > most or is_long:
+        return (
+            f"a is {m} x {n}, and the kernels take matrices up to {most} x {most}, or longer ones "
+            f"of up to {LARGEST_LONG_MATRIX_BYTES // team.KIB} KiB"
+        )
+    if (side := _square_side(name, a, params)) > LARGEST_SQUARE_FACTOR:
+        return f"a factor is {side} x {side}, and the kernels form up to {LARGEST_SQUARE_FACTOR}"
+    return None
 
 
 def why_slower(name: str, device: team.Device, *operands: Any, **params: Any) -> str | None:
@@ -21,10 +75,10 @@ def why_slower(name: str, device: team.Device, *operands: Any, **params: Any) ->
 
 
 def plan(name: str, device: team.Device, *operands: Any, **params: Any) -> Any:
-    raise NotImplementedError(name)
+    return _KERNELS[name].plan(device, *operands, **params)
 
 
 def launch(
     name: str, plan: Any, target: team.Target, *operands: jax.Array, **params: Any
 ) -> list[jax.Array]:
-    raise NotImplementedError(name)
+    return _KERNELS[name].launch(plan, target, *operands, **params)

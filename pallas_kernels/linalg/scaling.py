@@ -46,6 +46,19 @@ def ratio(numerator: float, power: Value) -> Value:
     return lax.bitcast_convert_type(bits.item() - _bits(power), power.dtype)
 
 
+def exponent_of(power: Value) -> Value:
+    """Of a normal power of two, as an int32."""
+    info = np.finfo(power.dtype)
+    return (_bits(power) >> int(info.nmant)).astype(np.int32) - (info.maxexp - 1)
+
+
+def power_of_two(exponent: Value, dtype: np.dtype) -> Value:
+    """From its bits, because pow and exp2 need not be exact. It must be a normal number."""
+    info = np.finfo(dtype)
+    field = exponent.astype(f"int{info.bits}") + (info.maxexp - 1)
+    return lax.bitcast_convert_type(field << int(info.nmant), dtype)
+
+
 def signs_differ(a: Value, b: Value) -> Value:
     """1 or 0, by the sign bits."""
     return ((_bits(a) ^ _bits(b)) < 0).astype(np.int32)

@@ -1,0 +1,78 @@
+"""The crews' kernel for determinants: the product of the pivots, with its exponent kept apart."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels import team
+from pallas_kernels.linalg import scaling
+from pallas_kernels.linalg.panels import lu, moving
+from pallas_kernels.linalg.panels.crew import Crew
+from pallas_kernels.linalg.panels.jobs import Jobs
+from pallas_kernels.linalg.panels.plan import Array, Plan, crew_size, padded, seat
+from pallas_kernels.linalg.solve import System
+from pallas_kernels.team import Buffer, Member, Value
+
+
+def plan(device: team.Device, a: Any, **_: Any) -> Plan:
+    n, jobs = padded(a.shape[-1], a.dtype), math.prod(a.shape[:-2])
+    arrays = {"matrix": Array(n, n, a.dtype), **lu.arrays(a.dtype)}
+    return seat(device, Plan("panel_lu", jobs, a.dtype, arrays, crew_size(n, n, a.dtype)))
+
+
+def _split(x: Value) -> tuple[Value, Value]:
+    """A mantissa near one, which is NaN if x has overflowed, and an exponent."""
+    scale, shrink = scaling.scale_and_reciprocal(scaling.power_below(x))
+    return x * jnp.where(scale > 0, shrink, np.nan), -scaling.exponent_of(shrink)
+
+
+def _product_of_pivots(crew: Crew, n: int, exchanges: Value) -> tuple[Value, Value]:
+    def multiply(k: Value, product: tuple[Value, Value]) -> tuple[Value, Value]:
+        pivot, exponent = _split(crew["matrix"].get(k, k))
+        mantissa, carry = _split(product[0] * pivot)
+        return mantissa, product[1] + exponent + carry
+
+    sign = team.convert(1 - 2 * (exchanges & 1), crew.dtype)
+    return crew.each_step(n, 1, multiply, (sign, jnp.int32(0)))
+
+
+def _whole(crew: Crew, mantissa: Value, exponent: Value) -> Value:
+    """In two steps, so that each factor is a normal number."""
+    most = np.finfo(crew.real_type).maxexp - 2
+    half = jnp.clip(exponent >> 1, -most, most)
+    for part in half, jnp.clip(exponent - half, -most, most):
+        mantissa = mantissa * scaling.power_of_two(part, crew.real_type)
+    return mantissa
+
+
+def _sign_and_logarithm(crew: Crew, mantissa: Value, exponent: Value) -> list[Value]:
+    member, real = crew.member, crew.real_type
+    if team.is_complex(crew.dtype):
+        size = member.compute("sqrt", real, team.abs_squared(mantissa))
+        sign = mantissa * (1 / size)
+    else:
+        size, sign = jnp.abs(mantissa), jnp.where(mantissa < 0, -1, 1).astype(real)
+    logarithm = member.compute("log", real, size) + exponent.astype(real) * math.log(2)
+    return [moving.nan_unless(size >= 0, team.select(size != 0, sign, 0)), logarithm]
+
+
+def launch(plan: Plan, target: team.Target, a: jax.Array, *, logarithm: bool) -> list[jax.Array]:
+    """The determinant, or its sign and the logarithm of its size."""
+    jobs = Jobs.each_of(a.shape[:-2])
+
+    def body(member: Member, given: Buffer, **results: Buffer) -> None:
+        crew = Crew(member, plan)
+        good = System().read(crew, jobs.matrix(crew, given, a.shape), crew["matrix"])
+        product = _product_of_pivots(crew, a.shape[-1], lu.eliminate(crew, crew["matrix"]))
+        values = _sign_and_logarithm(crew, *product) if logarithm else [_whole(crew, *product)]
+        for result, value in zip(results.values(), values, strict=True):
+            member.store(result, crew.job, moving.nan_unless(good, value), crew.live & crew.leads)
+
+    types = {"sign": a.dtype, "logarithm": a.real.dtype} if logarithm else {"whole": a.dtype}
+    outputs = {name: jax.ShapeDtypeStruct(jobs.batch, dtype) for name, dtype in types.items()}
+    return team.launch(
+        body, plan.policy, target, name="panel_lu_determinant", inputs={"given": a}, outputs=outputs
+    )

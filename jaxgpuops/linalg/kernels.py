@@ -48,7 +48,7 @@ def _square_side(name: str, a: Any, params: dict[str, Any]) -> int:
 
 
 def suits_thread(name: str, a: Any, *others: Any, **params: Any) -> bool:
-    """Of one matrix of each operand. The batch has no say, so a result's bits don't depend on it."""
+    """Of one matrix of each operand. The batch has no say, so it can't change a result's bits."""
     kernels = _KERNELS[name]
     entries = max(sum(x.size for x in (a, *others)), _square_side(name, a, params) ** 2)
     return (

@@ -14,7 +14,7 @@ INDEX = np.dtype(np.int32)
 LONGEST_SHORT_SIDE = 128
 SMALLEST_CREW, LARGEST_CREW = 8, 512  # Eight threads' chunks are one access to shared memory.
 LARGEST_SHARED_TEAM = 256  # Of several crews.
-REGISTERS = {"float32": 64, "float64": 96, "complex64": 96, "complex128": 96}  # Roughly.
+REGISTERS = 128  # Of a thread, roughly.
 MOST_JOINED = 24  # The real numbers in one `Crew.join`.
 
 
@@ -107,7 +107,7 @@ class Plan:
 
     def resident_crews(self, device: team.Device) -> int:
         """On one SM."""
-        return self.slots * team.resident_teams(self.policy, device, REGISTERS[self.dtype.name])
+        return self.slots * team.resident_teams(self.policy, device, REGISTERS)
 
     def __str__(self) -> str:
         return f"{self.policy}, {self.crew_size} threads a matrix"
@@ -125,7 +125,7 @@ def _in_workspace_until_it_fits(device: team.Device, plan: Plan) -> Plan:
 
 
 def seat(device: team.Device, single: Plan) -> Plan:
-    """Fills teams with whole warps of crews, so that an SM holds the most, in the smallest teams."""
+    """The smallest team of whole warps with which an SM holds the most crews."""
     size = single.crew_size
     fewest = max(team.WARP_SIZE // size, 1)
     single = _in_workspace_until_it_fits(device, dataclasses.replace(single, slots=fewest))

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels import team
 from pallas_kernels.linalg.panels.crew import Crew, Matrix
 from pallas_kernels.linalg.singular.bidiagonal import SWEPT, TO_SWEEP
 from pallas_kernels.linalg.singular.sweep import Sweeper, least_entry

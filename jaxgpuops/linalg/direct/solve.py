@@ -66,9 +66,9 @@ def reference(
     b: jax.Array | None = None,
     *,
     structure: str,
-    transposed: bool,
-    conjugated: bool,
-    unit_diagonal: bool,
+    transposed: bool = False,
+    conjugated: bool = False,
+    unit_diagonal: bool = False,
 ) -> list[jax.Array]:
     b = on_diagonal(a).astype(a.dtype) if b is None else b
     (like,) = _result_types(a, b)

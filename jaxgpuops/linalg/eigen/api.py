@@ -118,5 +118,5 @@ def _decompose(
     else:
         a, b = _as_pair(a, b)
         sizes = as_sizes(sizes, jnp.broadcast_shapes(a.shape, b.shape))
-        results = generalised.solve(a, b, sizes, triangle=triangle, **options)
+        results = generalised.decompose(a, b, sizes, triangle=triangle, **options)
     return [x[..., wanted] for x in results] if wanted else results

@@ -4,11 +4,14 @@ With G = Vᴴ V̄ and its skew part K, a pair of vectors adds K / gap to the gra
 near zero. The quotient is kept if rounding has spared it, is zero if the function can't depend on
 how the pair is turned, and is otherwise NaN.
 
-The primitive takes (dw, X, N, w, tied, V, V0), with dV = V0 X and N the tangent's part within ties.
-It returns the first two unchanged. Its transpose takes their cotangents and the same last four.
+The primitive takes (dw, X, N, O, *constants). X and O are the coordinates of dV and V in a fixed
+basis, and N is the tangent's part within ties. It returns the first two unchanged. Its transpose
+takes their cotangents and the same last operands, and asks a judge. For `eigh` the constants are
+(w, tied). A larger basis gives X more rows, after those of the vectors themselves.
 """
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -19,9 +22,9 @@ from jax.extend.core import primitives
 from jax.interpreters import ad
 
 from jaxgpuops._core import rule_primitive
+from jaxgpuops.linalg.eigen.mixing import with_rows
 from jaxgpuops.linalg.matrices import adjoint, on_diagonal, over_real, product
 
-CONSTANTS = 4  # How many of the last operands are not linear.
 PRODUCT_ERROR = 16  # Of an entry of G, in ε times the length of its column.
 # A quotient that is this much above the rest of the gradient comes from a gap that is only noise.
 LARGEST_QUOTIENT = 16
@@ -33,11 +36,16 @@ def _column_lengths(g: jax.Array) -> jax.Array:
     return largest * jnp.sqrt(jnp.square(sizes / largest[..., None, :]).sum(-2))
 
 
-def is_noise(g: jax.Array) -> jax.Array:
-    """Marks the pairs whose K may be truly zero. A small gap would magnify its rounding."""
-    eps, lengths = float(jnp.finfo(g.dtype).eps), _column_lengths(g)
+def is_noise(g: jax.Array, sizes: jax.Array | None = None) -> jax.Array:
+    """Marks the pairs whose K may be truly zero. A small gap would magnify its rounding.
+
+    If G is a sum that may cancel, or only some rows of a cotangent, `sizes` has the whole's sizes.
+    """
+    sizes = jnp.abs(g) if sizes is None else sizes
+    eps, lengths = float(jnp.finfo(g.dtype).eps), _column_lengths(sizes)
     pair_length = lengths[..., None, :] + lengths[..., :, None]
-    noise = jnp.minimum(PRODUCT_ERROR * eps * pair_length, eps ** (1 / 3) * jnp.abs(g))
+    own = with_rows(sizes, g.shape[-2])
+    noise = jnp.minimum(PRODUCT_ERROR * eps * pair_length, eps ** (1 / 3) * own)
     return jnp.abs((g - adjoint(g)) / 2) <= jnp.minimum(noise, noise.mT)
 
 
@@ -58,14 +66,15 @@ def judge(
     g: jax.Array,
     w: jax.Array,
     tied: jax.Array,
-    *_: jax.Array,
+    *,
+    sizes: jax.Array | None = None,
     uses_values: bool,
     is_tangent: bool = False,
 ) -> list[jax.Array]:
-    """The cotangents of dw, X and N."""
+    """The cotangents of dw, X and N. `sizes` is as for `is_noise`."""
     eps = float(jnp.finfo(w.dtype).eps)
     gaps, skew = w[..., None, :] - w[..., :, None], (g - adjoint(g)) / 2
-    lengths = _column_lengths(g)
+    lengths = _column_lengths(g if sizes is None else sizes)
     pair_length = lengths[..., None, :] + lengths[..., :, None]
     typical_entry = pair_length * lax.rsqrt(jnp.asarray(w.shape[-1], w.dtype))
     divisors = jnp.where(gaps == 0, 1, gaps)
@@ -85,53 +94,20 @@ def judge(
     else:
         # In float32 this leaves room for a caller's products in TF32.
         adds_nothing = jnp.abs(skew) <= 2 * eps**0.5 * typical_entry
-        g = jnp.where(~tied & is_noise(g), 0, g)
+        g = jnp.where(~tied & is_noise(g, sizes), 0, g)
     within_ties = jnp.where(is_accurate, quotients, np.nan)
     return [w_bar, g, jnp.where(tied & ~on_diagonal(g) & ~adds_nothing, within_ties, 0)]
 
 
 def _tangents_of(
-    bind: Any, primals: Sequence[jax.Array], tangents: Sequence[Any], **how: Any
+    bind: Any, linear: int, primals: Sequence[jax.Array], tangents: Sequence[Any], **how: Any
 ) -> Any:
-    linear = map(ad.instantiate_zeros, tangents[:-CONSTANTS])
-    return bind(*linear, *primals[-CONSTANTS:], **how)
-
-
-def _forward_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any]) -> tuple[Any, Any]:
-    return judged_in_reverse(*primals), _tangents_of(judged_in_reverse, primals, tangents)
-
-
-def _judged_jvp(
-    primals: Sequence[jax.Array], tangents: Sequence[Any], **how: Any
-) -> tuple[Any, Any]:
-    results = _judged(*primals, **how)
-    dw_bar, dg, dn_bar = _tangents_of(_judged, primals, tangents, **how | {"is_tangent": True})
-    if not how["uses_values"] and type(dv := tangents[-2]) is not ad.Zero:
-        # What was dropped from G adds nothing only so long as it turns with the vectors.
-        dropped = lax.stop_gradient(results[1] - primals[1])
-        dg += product(product(adjoint(primals[-1]), dv).conj(), dropped)
-    return results, [dw_bar, dg, dn_bar]
+    return bind(*map(ad.instantiate_zeros, tangents[:linear]), *primals[linear:], **how)
 
 
 def _only_linear(results: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
-    pairs = zip([*results, *[None] * CONSTANTS], operands, strict=True)
+    pairs = itertools.zip_longest(results, operands)
     return [result if ad.is_undefined_primal(x) else None for result, x in pairs]
-
-
-def _forward_transpose(cotangents: Sequence[Any], *operands: Any) -> list[Any]:
-    w_bar, g = cotangents
-    if type(g) is ad.Zero:
-        return _only_linear([w_bar, None, None], operands)
-    uses_values = type(w_bar) is not ad.Zero
-    results = _judged(
-        ad.instantiate_zeros(w_bar), g, *operands[-CONSTANTS:], uses_values=uses_values
-    )
-    return _only_linear([results[0] if uses_values else None, *results[1:]], operands)
-
-
-def _judged_transpose(cotangents: Sequence[Any], *operands: Any, **_: Any) -> list[Any]:
-    linear = map(ad.instantiate_zeros, cotangents)
-    return _only_linear(judged_in_reverse(*linear, *operands[-CONSTANTS:]), operands)
 
 
 def _drop_unused_vectors(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
@@ -149,9 +125,53 @@ def _first_two(dw: Any, x: Any, *_: Any) -> list[Any]:
     return [dw, x]
 
 
-judged_in_reverse = rule_primitive.define(
-    "eigh_tangents", _first_two, _first_two, _forward_jvp, _forward_transpose, _drop_unused_vectors
-)
-_judged = rule_primitive.define(
-    "eigh_cotangents", judge, lambda w, g, *_, **__: [w, g, g], _judged_jvp, _judged_transpose
-)
+def define(name: str, judge: Callable[..., list[jax.Array]]) -> Callable[..., list[jax.Array]]:
+    """The primitive, for a function that takes the two cotangents and the constants."""
+
+    def forward_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any]) -> tuple[Any, Any]:
+        return forward(*primals), _tangents_of(forward, 3, primals, tangents)
+
+    def judged_jvp(
+        primals: Sequence[jax.Array], tangents: Sequence[Any], **how: Any
+    ) -> tuple[Any, Any]:
+        results = judged(*primals, **how)
+        dw_bar, dg, dn_bar = _tangents_of(
+            judged, 2, primals, tangents, **how | {"is_tangent": True}
+        )
+        if not how["uses_values"] and type(turning := tangents[2]) is not ad.Zero:
+            # What was dropped from G adds nothing only so long as it turns with the vectors.
+            dropped = with_rows(lax.stop_gradient(results[1] - primals[1]), dg.shape[-1])
+            dg += product(turning.conj(), dropped)
+        return results, [dw_bar, dg, dn_bar]
+
+    def forward_transpose(cotangents: Sequence[Any], *operands: Any) -> list[Any]:
+        w_bar, g = cotangents
+        if type(g) is ad.Zero:
+            return _only_linear([w_bar], operands)
+        uses_values = type(w_bar) is not ad.Zero
+        results = judged(ad.instantiate_zeros(w_bar), g, *operands[3:], uses_values=uses_values)
+        return _only_linear([results[0] if uses_values else None, *results[1:]], operands)
+
+    def judged_transpose(cotangents: Sequence[Any], *operands: Any, **_: Any) -> list[Any]:
+        linear = map(ad.instantiate_zeros, cotangents)
+        return _only_linear(forward(*linear, *operands[2:]), operands)
+
+    forward = rule_primitive.define(
+        f"{name}_tangents",
+        _first_two,
+        _first_two,
+        forward_jvp,
+        forward_transpose,
+        _drop_unused_vectors,
+    )
+    judged = rule_primitive.define(
+        f"{name}_cotangents",
+        lambda w_bar, g, _, *constants, **how: judge(w_bar, g, *constants, **how),
+        lambda w, g, *_, **__: [w, g, g],
+        judged_jvp,
+        judged_transpose,
+    )
+    return forward
+
+
+judged_in_reverse = define("eigh", judge)

@@ -14,56 +14,29 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgpuops.linalg.eigen import cotangents, ties
+from jaxgpuops.linalg.eigen.mixing import Pair, mixing
 from jaxgpuops.linalg.eigen.radius import spectral_radius
 from jaxgpuops.linalg.eigen.sizes import leading_square, leading_values
 from jaxgpuops.linalg.eigen.undefined import undefined
 from jaxgpuops.linalg.matrices import adjoint, hermitian, is_largest, on_diagonal, product
 
-Pair = tuple[jax.Array, jax.Array]
 
-
-def _joined(pair: Pair) -> jax.Array:
-    """JAX can't transpose a solve for two arrays if one of them is a constant zero."""
-    return jnp.concatenate(pair, -2)
-
-
-def _halves(both: jax.Array) -> Pair:
-    upper, lower = lax.split(both, [both.shape[-1]] * 2, both.ndim - 2)
-    return upper, lower
+def _overlap(v: jax.Array, v0: jax.Array) -> jax.Array:
+    return product(adjoint(v0), v)
 
 
 def _mixing(
     a: jax.Array, moved: jax.Array, v: jax.Array, w0: jax.Array, v0: jax.Array, blocks: jax.Array
 ) -> Pair:
-    """X and N with dV = V0 X and dM = N, where A V = V M, M is in blocks, and `moved` is dA V.
-
-    In value V is V0 and M is diag(w0), so the solution is a division. Solving implicitly keeps the
-    higher derivatives, and in the fixed basis V0 no vector's depend on the gaps between others.
-    """
-    gaps = (w0[..., None, :] - w0[..., :, None]).astype(v.dtype)
-    divisors = jnp.where(blocks, 1, gaps)
-    m = jnp.where(blocks, product(adjoint(v), product(a, v)), 0)
-    fixed_a, overlap = product(adjoint(v0), product(a, v0)), product(adjoint(v0), v)
-
-    def equations(x: jax.Array, n: jax.Array) -> Pair:
-        change = product(x, m) - product(fixed_a, x) + product(overlap, jnp.where(blocks, n, 0))
-        return change, jnp.where(blocks, product(adjoint(overlap), x), n)
-
-    def solve(change: jax.Array, turn: jax.Array) -> Pair:
-        x = jnp.where(blocks, turn, change / divisors)
-        return x, jnp.where(blocks, change - turn * gaps, turn)
-
-    def solve_transposed(x: jax.Array, n: jax.Array) -> Pair:
-        return jnp.where(blocks, n, x / divisors), jnp.where(blocks, x - n * gaps, n)
-
-    change = product(adjoint(v0), moved)
-    solution = lax.custom_linear_solve(
-        lambda both: _joined(equations(*_halves(both))),
-        _joined((change, jnp.zeros_like(change))),
-        lambda _, both: _joined(solve(*_halves(both))),
-        lambda _, both: _joined(solve_transposed(*_halves(both))),
+    """X and N with dV = V0 X and dM = N, where A V = V M, M is in blocks, and `moved` is dA V."""
+    return mixing(
+        product(adjoint(v0), moved),
+        functools.partial(product, product(adjoint(v0), product(a, v0))),
+        jnp.where(blocks, product(adjoint(v), product(a, v)), 0),
+        _overlap(v, v0),
+        w0[..., None, :] - w0[..., :, None],
+        blocks,
     )
-    return _halves(solution)
 
 
 def _value_tangents(v: jax.Array, moved: jax.Array) -> jax.Array:
@@ -99,7 +72,7 @@ def _followed_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any]) -> tupl
     return (w, v), (_value_tangents(v, moved), _vector_tangents(v, v0, x))
 
 
-def _with_first_derivatives_only(
+def with_first_derivatives_only(
     w: jax.Array, v: jax.Array, columns: jax.Array, watched: jax.Array
 ) -> Pair:
     """A tied value has only a first derivative, so an outer one finds NaN."""
@@ -130,7 +103,7 @@ class Motion(NamedTuple):
         """The results and their tangents: of the values, and then of the vectors if asked."""
         w, v, dw, dv, tied = self
         if tied is not None:
-            w, v = _with_first_derivatives_only(w, v, tied.columns, tied.watched)
+            w, v = with_first_derivatives_only(w, v, tied.columns, tied.watched)
             in_tangent = undefined(tied.columns, tied.moved, tied.watched, when="moved")
             dw -= in_tangent[..., 0, :].real
             dv -= undefined(tied.columns, tied.coupling, when="forward")
@@ -164,7 +137,7 @@ def motion(
     dw, (x, n) = _value_tangents(v, moved), _mixing(a, moved, v, w0, v0, blocks)
     if repeated_within is not None:
         return Motion(w, v, dw, _vector_tangents(v, v0, x), None)
-    dw, x = cotangents.judged_in_reverse(dw, x, n, w0, tied, v, v0)
+    dw, x = cotangents.judged_in_reverse(dw, x, n, _overlap(v, v0), w0, tied)
     tied &= ~on_diagonal(v0)
     found = Ties(tied.any(-2), jnp.where(tied, n, 0), moved, product(a, v0))
     return Motion(w, v, dw, _vector_tangents(v, v0, x), found)
@@ -201,4 +174,4 @@ def results(
     w, v = _followed(a, w0, v0, blocks_of(w0, tied, sizes, repeated_within))
     if repeated_within is not None:
         return w, v
-    return _with_first_derivatives_only(w, v, (tied & ~on_diagonal(v0)).any(-2), product(a, v0))
+    return with_first_derivatives_only(w, v, (tied & ~on_diagonal(v0)).any(-2), product(a, v0))

@@ -6,6 +6,8 @@ error, from the entries that its vector draws on. The solver's error can be much
 Rayleigh quotients are compared too, which are free of it to first order.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,19 +22,45 @@ ENTRY_ERROR = 4  # In ε.
 QUOTIENT_ERROR = 0.125  # As a share of the solver's error.
 
 
-def _overlaps(values: jax.Array, errors: jax.Array) -> jax.Array:
-    gaps = jnp.abs(values[..., :, None] - values[..., None, :])
-    return gaps <= errors[..., :, None] + errors[..., None, :]
+class Estimates(NamedTuple):
+    """Each value as solved and as a Rayleigh quotient, and the error of each."""
+
+    values: jax.Array
+    errors: jax.Array
+    quotients: jax.Array
+    quotient_errors: jax.Array
+
+    @classmethod
+    def of(cls, values: jax.Array, variance: jax.Array, correction: jax.Array) -> "Estimates":
+        eps = float(jnp.finfo(values.dtype).eps)
+        errors = ENTRY_ERROR * eps * (jnp.sqrt(variance) + jnp.abs(values))
+        quotient_errors = errors + QUOTIENT_ERROR * jnp.abs(correction)
+        return cls(values, errors, values + correction, quotient_errors)
+
+    def overlaps(self, sign: int = 1) -> jax.Array:
+        """Whether each may equal `sign` times each other."""
+
+        def within(values: jax.Array, errors: jax.Array) -> jax.Array:
+            gaps = jnp.abs(values[..., :, None] - sign * values[..., None, :])
+            return gaps <= errors[..., :, None] + errors[..., None, :]
+
+        return within(self.values, self.errors) | within(self.quotients, self.quotient_errors)
 
 
-def _quadratic_forms(a: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each column's vᴴ A v, and its variance if each entry of A errs by its own size."""
-    v_squared, a_squared = abs_squared(v), abs_squared(a)
-    variance = (v_squared * product(a_squared, v_squared)).sum(-2)
-    return (v.conj() * product(a, v)).sum(-2).real, variance
+def near_one(w: jax.Array, a: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A matrix's values and the matrix, scaled to keep their squares in range."""
+    tiny = float(jnp.finfo(w.dtype).tiny)
+    shrink = 1 / jnp.clip(spectral_radius(w), tiny, 1 / tiny)[..., None]
+    return w * shrink, a * shrink[..., None].astype(a.dtype)
 
 
-def _in_runs(pairs: jax.Array) -> jax.Array:
+def forms(u: jax.Array, a: jax.Array, v: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each column's uᴴ A v, and its variance if each entry of A errs by its own size."""
+    variance = (abs_squared(u) * product(abs_squared(a), abs_squared(v))).sum(-2)
+    return (u.conj() * product(a, v)).sum(-2).real, variance
+
+
+def in_runs(pairs: jax.Array) -> jax.Array:
     """Whether i and j lie in one run of neighbours, where each pair joins all that it spans."""
     # Scans would do less work, but these sums and extremes fuse with their neighbours.
     row, column = row_and_column(pairs)
@@ -49,17 +77,12 @@ def tied_pairs(
 
     B's diagonal must be near 1, to keep the squares in range.
     """
-    info = jnp.finfo(w.dtype)
-    shrink = 1 / jnp.clip(spectral_radius(w), float(info.tiny), 1 / float(info.tiny))[..., None]
-    w, a = w * shrink, a * shrink[..., None].astype(a.dtype)
-    on_a, variance = _quadratic_forms(a, v)
+    w, a = near_one(w, a)
+    on_a, variance = forms(v, a, v)
     if b is None:
         on_b = abs_squared(v).sum(-2)
     else:
-        on_b, of_b = _quadratic_forms(b, v)
+        on_b, of_b = forms(v, b, v)
         variance += w * w * of_b
-    errors = ENTRY_ERROR * float(info.eps) * (jnp.sqrt(variance) + jnp.abs(w))
-    correction = on_a - w * on_b
-    quotient_errors = errors + QUOTIENT_ERROR * jnp.abs(correction)
-    close = _overlaps(w, errors) | _overlaps(w + correction, quotient_errors)
-    return leading_square(_in_runs(leading_square(close, sizes, False)), sizes, False)
+    close = Estimates.of(w, variance, on_a - w * on_b).overlaps()
+    return leading_square(in_runs(leading_square(close, sizes, False)), sizes, False)

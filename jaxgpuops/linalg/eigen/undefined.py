@@ -15,6 +15,7 @@ import numpy as np
 from jax.interpreters import ad
 
 from jaxgpuops._core import rule_primitive
+from jaxgpuops.linalg.eigen.mixing import with_rows
 
 # "forward" is zero once it is transposed, and "reverse" until then. "moved" is zero, until it is
 # differentiated in its last factor.
@@ -25,6 +26,13 @@ _TRANSPOSED: dict[When, When] = {"forward": "reverse", "reverse": "forward"}
 def undefined(marked: jax.Array, *factors: jax.Array, when: When) -> jax.Array:
     """The factors are matrices of one type, as is the result. `marked` has a flag for a column."""
     return _undefined(marked, *factors, when=when)[0]
+
+
+def unless_disturbed(x: jax.Array, marked: jax.Array, a: jax.Array) -> jax.Array:
+    """`x`, with no derivative in any entry once `a` moves, if the matrix's one flag is set."""
+    batch, (size, length) = x.shape[:-2], (y.shape[-2] * y.shape[-1] for y in (x, a))
+    column = with_rows(a.reshape(*batch, length, 1), max(size, length))
+    return x - with_rows(undefined(marked, column, when="moved"), size).reshape(x.shape)
 
 
 def _compute(marked: jax.Array, *factors: jax.Array, when: When) -> list[jax.Array]:

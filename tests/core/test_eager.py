@@ -14,7 +14,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxgpuops as jgo
-from jaxgpuops import ndimage, signal, team
+from jaxgpuops import linalg, ndimage, signal, team
 from jaxgpuops._core.eager.cache import Cache
 from jaxgpuops._core.eager.fingerprint import Unknowable, fingerprint
 from tests.support.helpers import assert_same, mesh_of
@@ -64,13 +64,15 @@ def test_the_counts_see_a_first_call():
 
 
 def test_every_operation_has_a_call():
+    modules = {"": jgo, "signal.": signal, "ndimage.": ndimage, "linalg.": linalg}
     names = {
         f"{prefix}{name}"
-        for prefix, module in [("", jgo), ("signal.", signal), ("ndimage.", ndimage)]
+        for prefix, module in modules.items()
         for name in module.__all__
         if inspect.isfunction(getattr(module, name))
     }
-    assert names - {"explain"} | {"team.parallel_for", "team.parallel_reduce"} == set(CALLS)
+    names -= {"explain", "linalg.eigh", "linalg.eigvalsh"}
+    assert names | {"team.parallel_for", "team.parallel_reduce"} == set(CALLS)
 
 
 @pytest.mark.quick(

@@ -27,6 +27,7 @@ OPERATIONS = {
     "conv_transpose": lambda x, **how: jgo.conv_transpose(x, DEPTHWISE, padding=1, groups=2, **how),
     "eigh": lambda x, **how: jgo.eigh(x, **how).eigenvectors,
     "expmh": jgo.expmh,
+    "solve": lambda x, **how: jgo.linalg.solve(jnp.where(np.eye(2, dtype=bool), 9, x), x, **how),
     "fused_vmap": lambda x, **how: jgo.fused_vmap(deformed, **how)(x),
     "mask_padding": lambda x, **how: jgo.mask_padding(x, 1, **how),
     "zero_pad": lambda x, **how: jax.vmap(lambda y: jgo.zero_pad(y, BLOCKED, **how))(x),

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxgpuops as jgo
-from jaxgpuops import ndimage, signal, team
+from jaxgpuops import linalg, ndimage, signal, team
 from tests.support.helpers import random
 
 _rng = np.random.default_rng(0)
@@ -75,6 +75,16 @@ CALLS = {
     "funmh": _call(
         lambda a, t, **how: jgo.funmh(a, lambda w, t: jnp.tanh(t * w), t, **how), MATRICES, BIAS
     ),
+    "linalg.cholesky": _call(linalg.cholesky, MATRICES, upper=True),
+    "linalg.solve": _call(linalg.solve, MATRICES, BIAS),
+    "linalg.inv": _call(linalg.inv, _ROOTS),
+    "linalg.solve_triangular": _call(linalg.solve_triangular, MATRICES, _ROOTS, trans="T"),
+    "linalg.cho_solve": _call(
+        lambda c, b, **how: linalg.cho_solve((c, True), b, **how), MATRICES, BIAS
+    ),
+    "linalg.det": _call(linalg.det, IMAGE[:4, :4]),
+    "linalg.slogdet": _call(linalg.slogdet, _ROOTS),
+    "linalg.qr": _call(linalg.qr, X),
     "fused_vmap": _call(lambda *xs, **how: fused_bent(**how)(*xs), MATRICES, BIAS),
     "mask_padding": _call(jgo.mask_padding, IMAGE, lengths=LENGTHS, fill_value=-1.0),
     "to_blocked": _call(jgo.to_blocked, IMAGE, layout=LAYOUT),

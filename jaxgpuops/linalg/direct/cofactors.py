@@ -61,12 +61,17 @@ def _has_sound_pivots(factors: jax.Array) -> jax.Array:
     return sound[..., :-1].all(-1)[..., None, None]
 
 
-def _products_of_the_others(leading: jax.Array, last: jax.Array) -> jax.Array:
-    """For each pivot. The last, which is zero in most singular matrices, divides nothing."""
+def _products_of_the_others(leading: jax.Array, last: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """For each pivot, and an exponent that is left out of them all lest they underflow.
+
+    The last pivot, which is zero in most singular matrices, divides nothing.
+    """
     mantissa, exponent = (x[..., None] for x in exponents.product(leading))
     (own, own_exponents), (last, last_exponent) = exponents.split(leading), exponents.split(last)
-    others = exponents.joined(mantissa / own * last, exponent - own_exponents + last_exponent)
-    return jnp.concatenate([others, exponents.joined(mantissa, exponent)], -1)
+    mantissas = jnp.concatenate([mantissa / own * last, mantissa], -1)
+    sizes = jnp.concatenate([exponent - own_exponents + last_exponent, exponent], -1)
+    left_out = jnp.minimum(sizes.max(-1, keepdims=True) - np.finfo(last.dtype).minexp // 4, 0)
+    return exponents.joined(mantissas, sizes - left_out), left_out
 
 
 def _adjugate(a: jax.Array, implementation: Implementation) -> jax.Array:
@@ -84,7 +89,7 @@ def _adjugate(a: jax.Array, implementation: Implementation) -> jax.Array:
     zeros_before = zeros_so_far - is_zero.astype(np.int32)
     divisors = jnp.where(pivots == 0, 1, pivots)
 
-    weights = _products_of_the_others(divisors[..., :-1], pivots[..., -1:])
+    weights, left_out = _products_of_the_others(divisors[..., :-1], pivots[..., -1:])
     weights = jnp.where(is_odd(swaps)[..., None], -weights, weights)
     weights = jnp.where(zeros_so_far == zeros_so_far[..., -1:], weights, 0)
     skips_no_zero = zeros_before[..., None, :] == zeros_so_far[..., :, None]
@@ -93,4 +98,5 @@ def _adjugate(a: jax.Array, implementation: Implementation) -> jax.Array:
     permutation = (origins[..., None] == column).astype(a.dtype)
     y = solved(factors, permutation, "lower", implementation, unit_diagonal=True)
     x = solved(upper, weights[..., None] * y, "upper", implementation, unit_diagonal=True)
-    return jnp.where(zeros_before[..., None] == 0, x, 0)
+    mantissas, sizes = exponents.split(jnp.where(zeros_before[..., None] == 0, x, 0))
+    return exponents.joined(mantissas, sizes + left_out[..., None])

@@ -30,7 +30,9 @@ def _result_types(a: Any, *, mode: str) -> list[jax.ShapeDtypeStruct]:
 def _reference(a: jax.Array, *, mode: str) -> list[jax.Array]:
     if 0 in a.shape:
         types = _result_types(a, mode=mode)
-        return [jnp.broadcast_to(jnp.eye(*x.shape[-2:], dtype=a.dtype), x.shape) for x in types]
+        return [
+            jnp.broadcast_to(np.eye(x.shape[-2], x.shape[-1], 0, a.dtype), x.shape) for x in types
+        ]
     return with_our_conventions(lax.linalg.qr, a, mode)
 
 

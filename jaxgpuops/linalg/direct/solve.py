@@ -126,7 +126,7 @@ def _solution_tangent(
     structure: str,
     unit_diagonal: bool,
     implementation: Implementation,
-    **turn: bool,
+    **turn: Any,
 ) -> list[jax.Array]:
     solve = functools.partial(
         solved, a, structure=structure, implementation=implementation, unit_diagonal=unit_diagonal
@@ -137,7 +137,8 @@ def _solution_tangent(
         steps = functools.partial(
             _by_triangles, structure=structure, implementation=implementation, **turn
         )
-        return [rule_primitive.partial_jvp(steps, (a, b), (da, db))[1]]
+        primals = [a] if b is None else [a, b]
+        return [rule_primitive.partial_jvp(steps, primals, (da, db))[1]]
     change = -product(_turned(_as_read(da, structure, unit_diagonal), **turn), x)
     if b is None:
         return [product(x, change)]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from pallas_kernels import team
+from pallas_kernels.fusion import staging
 from pallas_kernels.linalg import cholesky, determinant, qr, solve
 from pallas_kernels.linalg.eigen import generalised
 from pallas_kernels.linalg.panels.plan import LONGEST_SHORT_SIDE
@@ -20,19 +21,20 @@ class _Kernels(NamedTuple):
     launch: Callable[..., list[jax.Array]]
     # The longest shorter side that a thread takes, in float32, float64, complex64 and complex128.
     thread_orders: tuple[int, int, int, int]
-    thread_bytes: int  # The most that it takes, in operands and in each result.
+    thread_bytes: int = staging.MOST_BYTES  # The most that it takes, in all the operands.
 
 
 _KERNELS = {
-    "cholesky": _Kernels(cholesky.plan, cholesky.launch, (11, 8, 8, 6), 576),
-    "solve": _Kernels(solve.plan, solve.launch, (10, 7, 7, 5), 800),
-    "determinant": _Kernels(determinant.plan, determinant.launch, (10, 8, 8, 6), 576),
-    "qr": _Kernels(qr.plan, qr.launch, (10, 7, 7, 5), 512),
-    "svd": _Kernels(svd.plan, svd.launch, (9, 6, 6, 4), 512),
-    "polar": _Kernels(products.plan, products.polar, (9, 6, 6, 4), 512),
-    "pinv": _Kernels(products.plan, products.pinv, (9, 6, 6, 4), 512),
-    "lstsq": _Kernels(least_squares.plan, least_squares.launch, (8, 6, 6, 4), 2048),
-    "generalised_eigh": _Kernels(generalised.plan, generalised.launch, (9, 7, 6, 4), 1024),
+    "cholesky": _Kernels(cholesky.plan, cholesky.launch, (12, 8, 8, 6)),
+    "solve": _Kernels(solve.plan, solve.launch, (14, 10, 10, 7), 900),
+    "determinant": _Kernels(determinant.plan, determinant.launch, (14, 10, 10, 7), 900),
+    "qr": _Kernels(qr.plan, qr.launch, (12, 8, 8, 6)),
+    "svd": _Kernels(svd.plan, svd.launch, (10, 7, 7, 5)),
+    "polar": _Kernels(products.plan, products.polar, (10, 7, 7, 5)),
+    "pinv": _Kernels(products.plan, products.pinv, (10, 7, 7, 5)),
+    # Its routine holds only a few rows at a time.
+    "lstsq": _Kernels(least_squares.plan, least_squares.launch, (10, 7, 7, 5), 8192),
+    "generalised_eigh": _Kernels(generalised.plan, generalised.launch, (11, 8, 8, 6), 1200),
 }
 _TYPES = "float32", "float64", "complex64", "complex128"
 
@@ -50,10 +52,11 @@ def _square_side(name: str, a: Any, params: dict[str, Any]) -> int:
 def suits_thread(name: str, a: Any, *others: Any, **params: Any) -> bool:
     """Of one matrix of each operand. The batch has no say, so it can't change a result's bits."""
     kernels = _KERNELS[name]
-    entries = max(sum(x.size for x in (a, *others)), _square_side(name, a, params) ** 2)
+    side = a.shape[0] if name == "solve" and not others else _square_side(name, a, params)
     return (
         min(a.shape) <= kernels.thread_orders[_TYPES.index(a.dtype.name)]
-        and entries * a.dtype.itemsize <= kernels.thread_bytes
+        and sum(x.size for x in (a, *others)) * a.dtype.itemsize <= kernels.thread_bytes
+        and side**2 * a.dtype.itemsize <= staging.MOST_BYTES  # A larger result is stored slowly.
     )
 
 

@@ -4,6 +4,7 @@ Every operand is a batch of matrices. All have as many batch axes, along which a
 shared, and every result has the whole batch.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -81,12 +82,11 @@ def define(
 
     def plan(target: team.Target, *operands: Any, **params: Any) -> Any:
         params, matrices = _for_values(params), _matrix_types(operands)
-        if kernels.suits_thread(name, *matrices, **params):
-            with team.kernel_settings():
+        if kernels.suits_thread(name, *matrices, **params):  # Its routine may still refuse.
+            with team.kernel_settings(), contextlib.suppress(NotImplementedError):
                 function = _sample_function(name, routine, matrices, **params)
-                problem = fit.problem_of(operands, function)
-            if not isinstance(problem, str):
-                return thread_plan.choose(problem)
+                if not isinstance(problem := fit.problem_of(operands, function), str):
+                    return thread_plan.reading_through_stage(problem)
         return kernels.plan(name, target.device, *operands, **params)
 
     def kernel(chosen: Any, target: team.Target, *operands: Any, **params: Any) -> list[jax.Array]:

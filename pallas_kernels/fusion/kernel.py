@@ -12,9 +12,9 @@ import numpy as np
 
 from pallas_kernels import partial_sums, team
 from pallas_kernels.epilogue import Epilogue
-from pallas_kernels.fusion import staging
 from pallas_kernels.fusion.plan import Plan
 from pallas_kernels.fusion.problem import Batched, operand_name
+from pallas_kernels.fusion.staging import Stage
 from pallas_kernels.team import Buffer, Complex, Member, Value, collectives
 from pallas_kernels.team.compiler.execute import Lane
 
@@ -61,7 +61,13 @@ class _Thread:
             name: _sample_of(self.buffers[name], x, place)
             for name, x in zip(names, problem.operands, strict=True)
         }
+        if self.plan.stages_first_operand:
+            name, size = operand_name(0), problem.operands[0].size
+            stage = Stage(self.member, self.buffers[name], size, *self._warp_samples(0))
+            samples[name] = stage.fetch()
         parts = iter(Lane(self.member, samples).run(problem.body, []))
+        if self.plan.stages_first_operand:
+            self.member.warp_barrier()
         return [
             Complex(next(parts), next(parts)) if team.is_complex(x.dtype) else next(parts)
             for x in problem.results
@@ -94,7 +100,7 @@ class _Thread:
                 value = team.convert(value, team.sum_type(result.dtype))
                 sums[i] += team.select(is_real, value, 0)
             elif plan.is_staged(result) and result.dtype.name in member.scratch:
-                staging.store(member, buffer, result.size, value, *self._warp_samples(first_term))
+                Stage(member, buffer, result.size, *self._warp_samples(first_term)).store(value)
             else:
                 _store(member, _sample_of(buffer, result, place), value, is_real)
         return sums

@@ -18,6 +18,7 @@ from pallas_kernels.fusion.problem import Batched, Problem
 TEAM_SIZE = team.WARPGROUP_SIZE
 SUMMING_THREADS = 2**17  # Enough to fill a GPU. More would only write more partial sums.
 LEAST_TURNS = 8  # Of a thread with no group, so that the partial sums stay far under the operands.
+LEAST_STAGED_OPERAND_BYTES = 128
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Plan:
     problem: Problem
     lanes: int = 1
     rows: int = 1
+    # With no sums, and for a function that stops on zeros. See `reading_through_stage`.
+    stages_first_operand: bool = False
 
     kernel = "fused"
 
@@ -64,6 +67,8 @@ class Plan:
     @functools.cached_property
     def policy(self) -> team.TeamPolicy:
         staged = [(x.size, x.dtype) for x in self.problem.results if self.is_staged(x)]
+        if self.stages_first_operand:
+            staged.insert(0, (self.problem.operands[0].size, self.problem.operands[0].dtype))
         scratch = staging.scratch(TEAM_SIZE, staged)
         return team.TeamPolicy(team.ceil_div(self.threads, TEAM_SIZE), TEAM_SIZE, scratch=scratch)
 
@@ -87,3 +92,12 @@ def choose(problem: Problem) -> Plan:
     lanes = team.WARP_SIZE if along_terms and terms >= team.WARP_SIZE else 1
     most_rows = team.ceil_div(terms, max(lanes, LEAST_TURNS))
     return Plan(problem, lanes, min(team.ceil_div(SUMMING_THREADS, places * lanes), most_rows))
+
+
+def reading_through_stage(problem: Problem) -> Plan:
+    """For a problem with no sums. Staged results leave L1 too small for threads' own long loads."""
+    first = problem.operands[0]
+    is_long = first.size * first.dtype.itemsize >= LEAST_STAGED_OPERAND_BYTES
+    is_consecutive = first.batch == problem.batch and not first.batch_last
+    helps = is_long and is_consecutive and staging.helps(first.size, first.dtype)
+    return Plan(problem, stages_first_operand=helps)

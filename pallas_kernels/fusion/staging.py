@@ -1,4 +1,4 @@
-"""Stores a warp's consecutive samples through shared memory, so that they fill whole lines."""
+"""Moves a warp's consecutive samples through shared memory, so that they fill whole lines."""
 
 from collections.abc import Sequence
 
@@ -34,23 +34,39 @@ def scratch(team_size: int, samples: Sequence[tuple[int, np.dtype]]) -> dict[str
     return buffers
 
 
-def store(
-    member: Member, buffer: Buffer, size: int, value: Value, first: Value, count: Value
-) -> None:
-    """The warp's samples are numbered from `first`, and only `count` of them exist."""
-    stage, pitch = member.scratch[buffer.dtype.name], _pitch(size, buffer.dtype)
-    width = team.access_width(size, buffer.dtype.itemsize)
-    warp, lane = team.divide(member.lane, WARP_SIZE)
-    start = warp * (stage.size // member.team_size * WARP_SIZE)
-    member.store(stage, start + lane * pitch, value, offsets=range(size), width=width)
-    member.warp_barrier()
-    steps = [i // width * width * WARP_SIZE + i % width for i in range(size)]
-    places = lane * width + member.constants(steps, np.dtype(np.int32))
-    if pitch == size:
-        values = member.load(stage, start + lane * width, offsets=steps, width=width)
-    else:
-        padded = places + team.divide(places, size)[0] * (pitch - size)
-        values = member.load(stage, start, offsets=padded, width=width)
-    member.warp_barrier()  # The next result reuses the buffer.
-    inside = places < count * size
-    member.store(buffer, first * size + lane * width, values, inside, offsets=steps, width=width)
+class Stage:
+    """A warp's part of the buffer. Its samples are numbered from `first`, and `count` exist."""
+
+    def __init__(self, member: Member, buffer: Buffer, size: int, first: Value, count: Value):
+        self._member, self._buffer, self._size = member, buffer, size
+        self._stage, pitch = member.scratch[buffer.dtype.name], _pitch(size, buffer.dtype)
+        self._width = width = team.access_width(size, buffer.dtype.itemsize)
+        warp, lane = team.divide(member.lane, WARP_SIZE)
+        start = warp * (self._stage.size // member.team_size * WARP_SIZE)
+        self._own = start + lane * pitch
+
+        # Neighbouring threads take neighbouring accesses, whichever samples those are in.
+        steps = [i // width * width * WARP_SIZE + i % width for i in range(size)]
+        places = lane * width + member.constants(steps, np.dtype(np.int32))
+        self._in_batch = {"index": first * size + lane * width, "offsets": steps, "width": width}
+        self._in_stage = {**self._in_batch, "index": start + lane * width}
+        if pitch != size:
+            padded = places + team.divide(places, size)[0] * (pitch - size)
+            self._in_stage |= {"index": start, "offsets": padded}
+        self._inside = places < count * size
+
+    def fetch(self) -> Buffer:
+        """The thread's sample, which is zero if there is none. A warp barrier must end its use."""
+        member = self._member
+        values = member.load(self._buffer, mask=self._inside, **self._in_batch)
+        member.store(self._stage, value=values, **self._in_stage)
+        member.warp_barrier()
+        return self._stage.part(self._own, self._size)
+
+    def store(self, value: Value) -> None:
+        member = self._member
+        member.store(self._stage, self._own, value, offsets=range(self._size), width=self._width)
+        member.warp_barrier()
+        values = member.load(self._stage, **self._in_stage)
+        member.warp_barrier()  # The next result reuses the buffer.
+        member.store(self._buffer, value=values, mask=self._inside, **self._in_batch)

@@ -54,7 +54,7 @@ def _sign_and_logarithm(crew: Crew, mantissa: Value, exponent: Value) -> list[Va
         size = member.compute("sqrt", real, team.abs_squared(mantissa))
         sign = mantissa * (1 / size)
     else:
-        size, sign = jnp.abs(mantissa), jnp.where(mantissa < 0, -1, 1).astype(real)
+        size, sign = jnp.abs(mantissa), moving.signs(crew, mantissa < 0)
     logarithm = member.compute("log", real, size) + exponent.astype(real) * math.log(2)
     return [moving.nan_unless(size >= 0, team.select(size != 0, sign, 0)), logarithm]
 

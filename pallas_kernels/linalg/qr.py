@@ -20,8 +20,8 @@ def plan(device: team.Device, a: Any, *, mode: str) -> Plan:
     columns, side = max(m, n) if mode == "complete" else n, panel_width(a.dtype)
     arrays = {
         "matrix": Array(m, columns, a.dtype),
-        "taus": Array(min(m, n), 1, a.dtype),
-        "signs": Array(min(m, n), 1, team.part_type(a.dtype)),
+        "taus": Array(min(m, n), 1, a.dtype, is_packed=True),
+        "signs": Array(min(m, n), 1, team.part_type(a.dtype), is_packed=True),
         "heads": Array(side, side, a.dtype),
         **householder.arrays(m, a.dtype),
     }
@@ -45,7 +45,7 @@ def launch(plan: Plan, target: team.Target, a: jax.Array, *, mode: str) -> list[
 
         def keep_sign(k: Value) -> None:
             is_negative = team.real_part(matrix.get(k, k)) < 0
-            signs.set(k, 0, jnp.where(is_negative, -1, 1).astype(crew.real_type))
+            signs.set(k, 0, moving.signs(crew, is_negative))
 
         def turned(at: Entries, k: Value) -> Value:
             """Row k of R and column k of Q change sign together."""

@@ -42,6 +42,11 @@ class Matrix:
         start, array = self.place(0, column), self.array._replace(columns=count)
         return Matrix(self.member, self.buffer, start, array)
 
+    def folded(self, columns: int) -> "Matrix":
+        """Its one column, cut into several."""
+        array = self.array._replace(rows=self.rows // columns, columns=columns, is_packed=True)
+        return dataclasses.replace(self, array=array)
+
     def place(self, row: Value, column: Value) -> Value:
         return self.start + column * self.array.pitch + row
 
@@ -52,7 +57,7 @@ class Matrix:
     def load(
         self, top: Value, left: Value, rows: int, columns: int = 1, mask: Value = None
     ) -> Value:
-        """`top` is a multiple of `rows`."""
+        """`top` is a multiple of `rows`, or of a panel's width."""
         place = self.place(top, left)
         return self.member.load(self.buffer, place, mask, **self._block(rows, columns))
 
@@ -107,6 +112,29 @@ class Crew:
     ) -> State:
         """state = body(k, state) for k in range(0, count, step), with one copy of the body."""
         return self.member.loop(0, self.member.opaque(count), step, body, state)
+
+    def in_runs(
+        self,
+        span: tuple[Value, Value, int],
+        longest: int,
+        body: Callable[[Value, int, State], State],
+        state: State,
+    ) -> State:
+        """Covers range(*span) by state = body(first, count, state): `longest` at a time, then one.
+
+        No load may pass a store, so a body that makes a run's loads first waits for them only once.
+        """
+        start, stop, step = span
+        for count in sorted({longest, 1}, reverse=True):
+
+            def run(at: tuple[Value, State], count: int = count) -> tuple[Value, State]:
+                return at[0] + count * step, body(at[0], count, at[1])
+
+            def fits(at: tuple[Value, State], count: int = count) -> Value:
+                return at[0] + (count - 1) * step < stop
+
+            start, state = self.member.while_loop(fits, run, (jnp.asarray(start, INDEX), state))
+        return state
 
     def each_own(self, first: Value, stop: Value, body: Callable[[Value], object]) -> None:
         """body(i), for the thread's share of range(first, stop). It may hold no barrier."""

@@ -20,8 +20,9 @@ from pallas_kernels.linalg.panels.substitution import solve_square
 from pallas_kernels.team import Value, conjugate
 
 
-def arrays(rows: int, dtype: np.dtype) -> dict[str, Array]:
-    return {"reflectors": Array(rows, panel_width(dtype), dtype)}
+def arrays(rows: int, dtype: np.dtype, at_once: int | None = None) -> dict[str, Array]:
+    """With room for so many reflections, or else for a panel."""
+    return {"reflectors": Array(rows, at_once or panel_width(dtype), dtype, is_packed=True)}
 
 
 class Reflection(NamedTuple):

@@ -136,6 +136,12 @@ def ones_where(crew: Crew, condition: Value) -> Value:
     return team.convert(jnp.where(condition, np.ones((), crew.real_type), 0), crew.dtype)
 
 
+def signs(crew: Crew, is_negative: Value) -> Value:
+    """In the real type from the start, since Mosaic takes a vector of Python's -1 as unsigned."""
+    one = np.ones((), crew.real_type)
+    return jnp.where(is_negative, -one, one)
+
+
 def nan_unless(good: Value, values: Value) -> Value:
     return team.select(good, values, np.nan)
 

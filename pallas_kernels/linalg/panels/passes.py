@@ -18,6 +18,10 @@ from pallas_kernels.linalg.panels.plan import power_of_two_above
 from pallas_kernels.team import Value
 
 
+LONG_COLUMN_BYTES = 192
+SINGLE_RUN, PANEL_RUN = 4, 2
+
+
 class Column(NamedTuple):
     """A thread's share of one column."""
 
@@ -38,6 +42,13 @@ def lanes_for(crew: Crew, rows: int, columns: int) -> int:
     if lanes < BANK_CHUNKS // 2 or rows < 2 * columns:
         return 1
     return min(max(power_of_two_above(lanes + 1) // 2, BANK_CHUNKS), team.WARP_SIZE)
+
+
+def blocks_at_once(crew: Crew, length: int, vectors: int) -> int:
+    """In an update. An SM holds few large matrices, and so has few warps to hide a load's wait."""
+    if length * crew.dtype.itemsize < LONG_COLUMN_BYTES:
+        return 1
+    return SINGLE_RUN if vectors == 1 else PANEL_RUN
 
 
 def each_column(
@@ -80,11 +91,13 @@ def update(
     stop: Value,
 ) -> None:
     """Adds panel @ factors to these rows of the column."""
-    member, side, count = crew.member, crew.panel, panel.columns
-    terms = np.array([(i, j * side + i, j) for j in range(count) for i in range(side)])
+    member, count = crew.member, panel.columns
 
-    def add(top: Value, _: None) -> None:
-        block, own = panel.load(top, 0, side, count), matrix.load(top, column.index, side)
+    def add(top: Value, blocks: int, _: None) -> None:
+        rows = blocks * crew.panel
+        terms = np.array([(i, j * rows + i, j) for j in range(count) for i in range(rows)])
+        block, own = panel.load(top, 0, rows, count), matrix.load(top, column.index, rows)
         matrix.store(top, column.index, member.add_products(own, block, factors, terms))
 
-    member.loop(*column.blocks(crew, start, stop), add, None)
+    longest = blocks_at_once(crew, matrix.rows, count) if column.lanes == 1 else 1
+    crew.in_runs(column.blocks(crew, start, stop), longest, add, None)

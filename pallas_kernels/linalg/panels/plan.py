@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -34,10 +35,13 @@ def power_of_two_above(count: int) -> int:
 def crew_size(rows: int, columns: int, dtype: np.dtype) -> int:
     """From the shape and the type alone, since it sets the order of sums."""
     rows, columns = padded(rows, dtype), padded(columns, dtype)
-    wanted = max(team.ceil_div(columns, 2), team.ceil_div(rows, 4), SMALLEST_CREW)
-    if wanted <= team.WARP_SIZE:
-        return power_of_two_above(wanted)
-    return min(team.round_up(max(wanted, min(rows, columns)), team.WARP_SIZE), LARGEST_CREW)
+    # Small crews waste less on each step's fixed work, while an SM holds enough of them.
+    wanted = max(
+        columns / (2.5 if columns <= 64 else 2), rows / (8 if rows <= 160 else 4), SMALLEST_CREW
+    )
+    if wanted > team.WARP_SIZE and min(rows, columns) > 96:
+        wanted = max(wanted, columns)  # So few fit in an SM that each needs more warps.
+    return min(power_of_two_above(math.ceil(wanted)), LARGEST_CREW)
 
 
 class Array(NamedTuple):
@@ -47,6 +51,7 @@ class Array(NamedTuple):
     columns: int
     dtype: np.dtype
     in_workspace: bool = False  # Whether it is in global memory, for want of shared.
+    is_packed: bool = False  # Whether its columns adjoin, for no pass goes along its rows.
 
     @property
     def chunk(self) -> int:
@@ -56,11 +61,12 @@ class Array(NamedTuple):
     @property
     def pitch(self) -> int:
         """Between columns. An odd count of chunks puts neighbours in different banks."""
-        return (team.ceil_div(self.rows, self.chunk) | 1) * self.chunk
+        chunks = team.ceil_div(self.rows, self.chunk)
+        return self.rows if self.is_packed else (chunks | 1) * self.chunk
 
     def stride(self, crew_size: int) -> int:
         """Between crews. Those of one warp use different banks when a thread takes an entry."""
-        chunks = self.columns * self.pitch // self.chunk
+        chunks = team.ceil_div(self.columns * self.pitch, self.chunk)
         skew = min(crew_size // self.chunk, BANK_CHUNKS // 2)
         return (chunks + (skew - chunks) % BANK_CHUNKS * (crew_size < team.WARP_SIZE)) * self.chunk
 

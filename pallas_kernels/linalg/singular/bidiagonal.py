@@ -7,45 +7,50 @@ gets B in its column `SWEPT`, as pairs: the entry above each diagonal one, and t
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.linalg.panels import householder, moving
+from pallas_kernels.linalg.panels import householder, moving, passes
 from pallas_kernels.linalg.panels.crew import Crew, Matrix
 from pallas_kernels.linalg.panels.plan import power_of_two_above
 from pallas_kernels.team import Value, conjugate
 
 SWEPT, TO_SWEEP = 0, 1  # The columns of "bidiagonal".
 LEFT, RIGHT = 0, 1  # The columns of "taus".
+DIAGONAL = 1  # Its place along the `band`.
+
+
+def band(crew: Crew, n: int, offset: int) -> Value:
+    """At the thread's rows: 0 for the entries above the diagonal, 1 for its own, and so on."""
+    places = 2 * crew.own_rows(n) + offset
+    return crew["bidiagonal"].get(places, SWEPT, places < 2 * n)
 
 
 def _reflect_rows(crew: Crew, a: Matrix, v: Matrix, tau: Value, k: Value) -> None:
     """A H from row k down, where v is zero before k + 1. A thread takes a few whole rows."""
     member, side = crew.member, crew.panel
     count = min(power_of_two_above(team.ceil_div(a.rows, crew.size)), a.array.chunk)
-    entries = [(i, j) for j in range(side) for i in range(count)]
-    product_terms = np.array([(i, place, j) for place, (i, j) in enumerate(entries)])
-    update_terms = np.array([(place, i, j) for place, (i, j) in enumerate(entries)])
     first = (k + 1) & -side
 
+    def entries(columns: int) -> list[tuple[int, int, int]]:
+        """Of a block: each one's place, row and column."""
+        return [(j * count + i, i, j) for j in range(columns) for i in range(count)]
+
     def reflect(piece: Value) -> None:
-        def block(left: Value) -> Value:
-            return a.load(piece * count, left, count, side)
+        top = piece * count
 
         def multiply(left: Value, sums: Value) -> Value:
-            return member.add_products(sums, block(left), v.load(left, 0, side), product_terms)
+            terms = np.array([(i, place, j) for place, i, j in entries(side)])
+            block, row = a.load(top, left, count, side), v.load(left, 0, side)
+            return member.add_products(sums, block, row, terms)
 
-        factors = (
-            member.loop(first, a.columns, side, multiply, member.zeros(count, crew.dtype)) * -tau
-        )
+        def update(left: Value, blocks: int, _: None) -> None:
+            columns = blocks * side
+            block, row = a.load(top, left, count, columns), conjugate(v.load(left, 0, columns))
+            block = member.add_products(block, factors, row, np.array(entries(columns)))
+            a.store(top, left, block, columns)
 
-        def update(left: Value, _: None) -> None:
-            row = conjugate(v.load(left, 0, side))
-            a.store(
-                piece * count,
-                left,
-                member.add_products(block(left), factors, row, update_terms),
-                side,
-            )
-
-        member.loop(first, a.columns, side, update, None)
+        zeros = member.zeros(count, crew.dtype)
+        factors = member.loop(first, a.columns, side, multiply, zeros) * -tau
+        longest = passes.blocks_at_once(crew, a.columns, 1)
+        crew.in_runs((first, a.columns, side), longest, update, None)
 
     crew.each_own(team.divide(k + 1, count)[0], a.rows // count, reflect)
     crew.barrier()

@@ -12,10 +12,10 @@ from pallas_kernels.linalg.panels import householder, moving
 from pallas_kernels.linalg.panels.crew import Crew, Matrix
 from pallas_kernels.linalg.panels.jobs import Jobs
 from pallas_kernels.linalg.panels.plan import INDEX, Array, Plan, crew_size, padded, seat
-from pallas_kernels.linalg.singular import bidiagonal, iteration, sweep
+from pallas_kernels.linalg.singular import bidiagonal, bisection, iteration, sweep
 from pallas_kernels.team import Buffer, Value
 
-VALUES, SIGNS = 0, 1  # The columns of "values".
+VALUES, SIGNS = 0, 1  # The columns of `stored_values`.
 
 
 def plan(
@@ -31,15 +31,19 @@ def plan(
     arrays = {
         "long vectors": Array(m, columns, a.dtype),
         **({"short vectors": Array(n, n, a.dtype)} if vectors else {}),
-        **householder.arrays(m, a.dtype),
-        "taus": Array(n, 2, a.dtype),
-        "bidiagonal": Array(2 * n, 2, real),
-        "values": Array(n, 2, real),
-        "order": Array(n, 1, INDEX),
+        **householder.arrays(m, a.dtype, at_once=None if vectors else 2),
+        "taus": Array(n, 2, a.dtype, is_packed=True),
+        "bidiagonal": Array(2 * n, 2, real, is_packed=True),
+        "order": Array(n, 1, INDEX, is_packed=True),
         **more,
     }
     size = crew_size(m, columns, a.dtype)
     return seat(device, Plan("bidiagonal_qr", jobs, a.dtype, arrays, size))
+
+
+def stored_values(crew: Crew) -> Matrix:
+    """They take the place of what the sweeps read, so that an SM may hold one more matrix."""
+    return crew["bidiagonal"].from_column(bidiagonal.TO_SWEEP, 1).folded(2)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +54,7 @@ class Decomposition:
     count: int  # Of values.
     is_wide: bool
     good: Value
-    values: Value  # At the thread's `own_rows`, and also in "values". They are zero past `count`.
+    values: Value  # At the thread's `own_rows`, and in `stored_values`. They are zero past `count`.
     signs: Value
     places: Value  # Of those values, in descending order.
     right_is_improper: Value  # If asked for rotations: whether V, once sorted, has determinant -1.
@@ -65,10 +69,10 @@ class Decomposition:
 
     @property
     def largest(self) -> Value:
-        return self.crew["values"].get(self.crew["order"].get(0), VALUES)
+        return stored_values(self.crew).get(self.crew["order"].get(0), VALUES)
 
     def write_values(self, result: Buffer, start: Value) -> None:
-        wanted = self.crew.live & (self.crew.own_rows(self.crew["values"].rows) < self.count)
+        wanted = self.crew.live & (self.crew.own_rows(stored_values(self.crew).rows) < self.count)
         values = moving.nan_unless(self.good, self.values)
         self.crew.member.store(result, start, values, wanted, offsets=self.places)
 
@@ -80,7 +84,7 @@ def is_odd(crew: Crew, counts: Value) -> Value:
 
 def _sort(crew: Crew, n: int, sizes: Value) -> tuple[Value, Value]:
     """The places of the thread's values, and how many earlier ones each must pass."""
-    rows = crew.own_rows(crew["values"].rows)
+    rows = crew.own_rows(stored_values(crew).rows)
 
     def compare(i: Value, counts: tuple[Value, Value]) -> tuple[Value, Value]:
         other = jnp.abs(crew["bidiagonal"].get(2 * i + 1, bidiagonal.SWEPT))
@@ -96,23 +100,27 @@ def decompose(
 ) -> Decomposition:
     """With `proper`, the smallest value has the determinant's sign."""
     (n, m), is_wide = sorted(shape[-2:]), shape[-2] < shape[-1]
-    long, taus, stored = crew["long vectors"], crew["taus"], crew["values"]
+    long, taus, stored = crew["long vectors"], crew["taus"], stored_values(crew)
     vectors = [long, crew["short vectors"]] if "short vectors" in crew.plan.arrays else []
     matrix = long.from_column(0, stored.rows)
     scale = moving.read_scaled(crew, jobs.matrix(crew, given, shape, is_wide), matrix, is_wide)
     bidiagonal.reduce(crew, matrix, n, vectors[1] if vectors else None)
     for side, (q, columns) in enumerate(zip(vectors, (min(long.columns, m), n), strict=False)):
         householder.multiply_out(crew, q, taus.from_column(side, 1), columns)
-    converged = iteration.diagonalise(crew, n, vectors)
+    good = scale > 0
+    if vectors:
+        good &= iteration.diagonalise(crew, n, vectors)
+    else:
+        bisection.diagonalise(crew, n)
 
-    rows, diagonal = crew.own_rows(stored.rows), iteration.diagonal(crew, n)
+    rows, diagonal = crew.own_rows(stored.rows), bidiagonal.band(crew, n, bidiagonal.DIAGONAL)
     places, passed = _sort(crew, n, jnp.abs(diagonal))
     is_negative, right_is_improper = diagonal < 0, None
     if proper:  # A real reflection has determinant -1, and a rotation 1.
         left, right = (taus.get(rows, side, rows < n) != 0 for side in range(2))
         right_is_improper = is_odd(crew, right.astype(INDEX) + passed)
         is_negative ^= is_odd(crew, left ^ right ^ is_negative) & (places == n - 1)
-    signs = jnp.where(is_negative, -1, 1).astype(crew.real_type)
+    signs = moving.signs(crew, is_negative)
     # What the sweeps add to a zero is no part of the matrix.
     is_zero = jnp.abs(diagonal) <= 8 * sweep.least_entry(crew.real_type)
     values = jnp.where(is_zero, np.zeros((), crew.real_type), diagonal * signs * scale)
@@ -120,5 +128,4 @@ def decompose(
     stored.set(rows, SIGNS, signs, rows < stored.rows)
     crew["order"].set(places, 0, rows, rows < n)
     crew.barrier()
-    good = converged & (scale > 0)
     return Decomposition(crew, n, is_wide, good, values, signs, places, right_is_improper)

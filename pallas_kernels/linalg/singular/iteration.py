@@ -6,8 +6,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels import team
+from pallas_kernels.linalg.panels import passes
 from pallas_kernels.linalg.panels.crew import Crew, Matrix
-from pallas_kernels.linalg.singular.bidiagonal import SWEPT, TO_SWEEP
+from pallas_kernels.linalg.panels.passes import Column
+from pallas_kernels.linalg.singular.bidiagonal import DIAGONAL, SWEPT, TO_SWEEP, band
 from pallas_kernels.linalg.singular.sweep import Sweeper, least_entry
 from pallas_kernels.team import Value
 
@@ -25,20 +28,10 @@ class _Block(NamedTuple):
     is_singular: Value  # Whether a diagonal entry is negligible.
 
 
-def _entries(crew: Crew, n: int, offset: int) -> Value:
-    """At the thread's rows: 0 for those above the diagonal, 1 for it, and so on along the band."""
-    places = 2 * crew.own_rows(n) + offset
-    return crew["bidiagonal"].get(places, SWEPT, places < 2 * n)
-
-
-def diagonal(crew: Crew, n: int) -> Value:
-    return _entries(crew, n, 1)
-
-
 def _last_block(crew: Crew, n: int, floor: Value) -> _Block:
     """Copies the matrix to where a sweep reads it, without its negligible couplings."""
     matrix, rows, eps = crew["bidiagonal"], crew.own_rows(n), float(np.finfo(crew.real_type).eps)
-    above, own, beside, following = (_entries(crew, n, offset) for offset in range(4))
+    above, own, beside, following = (band(crew, n, offset) for offset in range(4))
     is_coupled = jnp.abs(beside) > 2 * eps * (jnp.abs(own) + jnp.abs(following)) + floor
     beside = jnp.where(is_coupled, beside, 0)
     is_negligible = jnp.abs(own) <= eps * (jnp.abs(above) + jnp.abs(beside))
@@ -57,15 +50,31 @@ def _last_block(crew: Crew, n: int, floor: Value) -> _Block:
     return _Block(top, bottom, past_negligible > top)
 
 
+def _normalise(crew: Crew, n: int, vectors: Matrix) -> None:
+    """A GPU's roots make every rotation shrink a little. A value has shrunk as its vectors have."""
+
+    def normalise(column: Column) -> None:
+        own, place = vectors.from_column(column.index, 1), 2 * column.index + DIAGONAL
+        square = team.real_part(passes.products(crew, own, vectors, column, 0, vectors.rows))
+        growth = 0.5 - 0.5 * square
+        passes.update(crew, own, team.convert(growth, crew.dtype), vectors, column, 0, vectors.rows)
+        leads = (column.index < n) & (column.lane == 0)
+        value = crew["bidiagonal"].get(place, SWEPT, leads)
+        crew["bidiagonal"].set(place, SWEPT, value + value * crew.member.fold(growth), leads)
+
+    passes.each_column(crew, 0, n, passes.lanes_for(crew, vectors.rows, n), normalise)
+    crew.barrier()
+
+
 def diagonalise(crew: Crew, n: int, vectors: Sequence[Matrix]) -> Value:
-    """Leaves the values on the `diagonal`, signed and unsorted, and tells if it converged."""
+    """Leaves the values on the diagonal, signed and unsorted, and tells if it converged."""
     member, sweeper, eps = crew.member, Sweeper(crew, vectors), float(np.finfo(crew.real_type).eps)
-    sizes = jnp.maximum(*(jnp.abs(_entries(crew, n, offset)) for offset in range(2)))
+    sizes = jnp.maximum(*(jnp.abs(band(crew, n, offset)) for offset in range(2)))
     error = eps * crew.join(member.fold(sizes, jnp.maximum), jnp.maximum)
 
     def one_sweep(state: tuple[Value, _Block, Value]) -> tuple[Value, _Block, Value]:
         _, last, sweeps = state
-        floor = error * jnp.where(sweeps < PATIENT_SWEEPS, eps, 4).astype(error.dtype)
+        floor = jnp.where(sweeps < PATIENT_SWEEPS, eps * error, 4 * error)
         block = _last_block(crew, n, floor + 8 * least_entry(error.dtype))
         sweeps = jnp.where((block.top == last.top) & (block.bottom == last.bottom), sweeps + 1, 0)
         goes_on = (block.bottom > 0) & (sweeps < MOST_SWEEPS)
@@ -74,4 +83,7 @@ def diagonalise(crew: Crew, n: int, vectors: Sequence[Matrix]) -> Value:
         return crew.any_in_step(goes_on), block, sweeps
 
     start = jnp.bool_(True), _Block(jnp.int32(0), jnp.int32(n), jnp.bool_(False)), jnp.int32(0)
-    return member.while_loop(lambda state: state[0], one_sweep, start)[1].bottom == 0
+    _, block, _ = member.while_loop(lambda state: state[0], one_sweep, start)
+    for side in vectors:
+        _normalise(crew, n, side)
+    return block.bottom == 0

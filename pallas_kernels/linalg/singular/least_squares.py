@@ -14,7 +14,7 @@ from pallas_kernels.linalg.panels.passes import Column
 from pallas_kernels.linalg.panels.plan import INDEX, Array, Plan, padded
 from pallas_kernels.linalg.panels.substitution import Divisor
 from pallas_kernels.linalg.singular import decomposition
-from pallas_kernels.linalg.singular.decomposition import SIGNS, VALUES, Decomposition
+from pallas_kernels.linalg.singular.decomposition import SIGNS, VALUES, Decomposition, stored_values
 from pallas_kernels.team import Buffer, Member, Value
 
 MOST_SIDES_BYTES = 64 * team.KIB  # Of a job's right sides and solutions.
@@ -37,7 +37,7 @@ def plan(device: team.Device, a: Any, b: Any, rcond: Any) -> Plan:
 def _solve(found: Decomposition, residuals: Window) -> None:
     """A value that is not kept must have a sign of zero."""
     crew, member, side = found.crew, found.crew.member, found.crew.panel
-    sides, solutions, stored = crew["sides"], crew["solutions"], crew["values"]
+    sides, solutions, stored = crew["sides"], crew["solutions"], stored_values(crew)
 
     def solve(column: Column) -> None:
         def step(k: Value, _: None) -> None:
@@ -79,7 +79,7 @@ def launch(
         member: Member, given: Buffer, right: Buffer, tolerances: Buffer, **out: Buffer
     ) -> None:
         crew = Crew(member, plan)
-        found, stored = decomposition.decompose(crew, jobs, given, a.shape), crew["values"]
+        found, stored = decomposition.decompose(crew, jobs, given, a.shape), stored_values(crew)
         least = found.largest * member.load(tolerances, jobs.start(crew, tolerances, rcond.shape))
         rows, kept = crew.own_rows(stored.rows), (found.values > 0) & (found.values >= least)
         stored.set(rows, SIGNS, jnp.where(kept, found.signs, 0), rows < stored.rows)

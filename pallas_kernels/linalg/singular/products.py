@@ -14,7 +14,7 @@ from pallas_kernels.linalg.panels.jobs import Jobs
 from pallas_kernels.linalg.panels.moving import Entries
 from pallas_kernels.linalg.panels.plan import Plan
 from pallas_kernels.linalg.singular import decomposition
-from pallas_kernels.linalg.singular.decomposition import SIGNS, VALUES, Decomposition
+from pallas_kernels.linalg.singular.decomposition import SIGNS, VALUES, Decomposition, stored_values
 from pallas_kernels.team import Buffer, Member, Value
 
 
@@ -24,14 +24,14 @@ def plan(device: team.Device, *operands: Any, **_: Any) -> Plan:
 
 
 def _product(found: Decomposition, x: Matrix, weights: int, y: Matrix, at: Entries) -> Value:
-    """Of X diag(weights) Yᴴ, where `weights` is a column of "values"."""
+    """Of X diag(weights) Yᴴ, where `weights` is a column of `stored_values`."""
     crew, member, count = found.crew, found.crew.member, len(at.rows)
     columns, exist = (member.take(v, range(0, count, at.width)) for v in (at.columns, at.exist))
 
     def add_term(k: Value, total: Value) -> Value:
         mirror = member.take(y.get(columns, k, exist), [i // at.width for i in range(count)])
         term = x.get(at.rows, k, at.exist, at.width) * team.conjugate(mirror)
-        return total + term * crew["values"].get(k, weights)
+        return total + term * stored_values(crew).get(k, weights)
 
     total = crew.each_step(found.count, 1, add_term, member.zeros(count, crew.dtype))
     return moving.nan_unless(
@@ -69,7 +69,7 @@ def pinv(plan: Plan, target: team.Target, a: jax.Array, rtol: jax.Array) -> list
 
     def body(member: Member, given: Buffer, tolerances: Buffer, inverse: Buffer) -> None:
         crew = Crew(member, plan)
-        found, stored = decomposition.decompose(crew, jobs, given, a.shape), crew["values"]
+        found, stored = decomposition.decompose(crew, jobs, given, a.shape), stored_values(crew)
         least = found.largest * member.load(tolerances, jobs.start(crew, tolerances, rtol.shape))
         rows = crew.own_rows(stored.rows)
         weights = jnp.where(found.values > least, found.signs / found.values, 0)

@@ -13,7 +13,7 @@ from pallas_kernels.linalg.panels.jobs import Jobs
 from pallas_kernels.linalg.panels.moving import Entries
 from pallas_kernels.linalg.panels.plan import Plan
 from pallas_kernels.linalg.singular import decomposition
-from pallas_kernels.linalg.singular.decomposition import SIGNS, Decomposition
+from pallas_kernels.linalg.singular.decomposition import SIGNS, Decomposition, stored_values
 from pallas_kernels.team import Buffer, Member, Value
 
 
@@ -27,7 +27,7 @@ def _turn_pairs(found: Decomposition, right_vectors: int) -> None:
 
     def turn(j: Value, flips: Value) -> Value:
         phase = phases.turn(crew, found.v, j)
-        sign = crew["values"].get(j, SIGNS, j < n)
+        sign = stored_values(crew).get(j, SIGNS, j < n)
         member.when(j < n, lambda _: phases.multiply(crew, found.u, j, phase * sign), None)
         return flips ^ (team.real_part(phase) < 0)
 

@@ -22,6 +22,7 @@ Pair = tuple[Value, Value]
 # From a chain's state and the next row: its state, the finished pair, and the left and right turn.
 Link = Callable[[State, Pair], tuple[State, Pair, tuple[Pair, Pair]]]
 ROTATING_THREADS = 64  # Each further warp repeats the chain, for less and less gain.
+LONG_CHAIN, ROWS_AT_ONCE = 40, 4  # From here too few warps share an SM to fill each other's waits.
 
 
 def least_entry(dtype: np.dtype) -> float:
@@ -89,13 +90,19 @@ class _Rows:
             self.vectors.buffer, place, values, self.exist, offsets=self.offsets, **how
         )
 
+    def turn(self, column: Value, own: Value, following: Value, rotation: Pair) -> Value:
+        """Stores the finished column, and returns the next."""
+        cosine, sine = rotation
+        self.store(column, own * cosine + following * sine)
+        return following * cosine - own * sine
+
 
 class Sweeper:
     def __init__(self, crew: Crew, vectors: Sequence[Matrix]):
-        """`vectors` are the left and the right ones, or none."""
+        """`vectors` are the left and the right ones."""
         self.crew, self.matrix = crew, crew["bidiagonal"]
         self.sides = [_Rows(crew, side) for side in vectors]
-        self.has_work = crew.rank < max((side.threads for side in self.sides), default=1)
+        self.has_work = crew.rank < max(side.threads for side in self.sides)
 
     def _row(self, i: Value) -> Pair:
         diagonal, beside = self.crew.member.unstack(self.matrix.load(2 * i, TO_SWEEP, 2))
@@ -105,20 +112,25 @@ class Sweeper:
         pair = self.crew.member.stack([above, diagonal])
         self.matrix.store(2 * i, SWEPT, pair, mask=self.crew.leads)
 
-    def _follow(self, top: Value, bottom: Value, link: Link[State], chain: State) -> State:
-        def step(i: Value, state: tuple[State, list[Value]]) -> tuple[State, list[Value]]:
-            chain, carried = state
-            row, following = self._row(i + 1), [side.load(i + 1) for side in self.sides]
-            chain, (above, diagonal), turns = link(chain, row)
-            self._finish(i, jnp.where(i > top, above, 0), diagonal)
-            turned = []
-            for side, x, y, (c, s) in zip(self.sides, carried, following, turns, strict=False):
-                side.store(i, x * c + y * s)
-                turned.append(y * c - x * s)
-            return chain, turned
+    def _follow(
+        self, top: Value, bottom: Value, link: Link[State], chain: State, at_once: int = 1
+    ) -> State:
+        def run(
+            first: Value, count: int, state: tuple[State, list[Value]]
+        ) -> tuple[State, list[Value]]:
+            (chain, carried), places = state, [first + i for i in range(count)]
+            loaded = [(self._row(i + 1), [side.load(i + 1) for side in self.sides]) for i in places]
+            for i, (row, following) in zip(places, loaded, strict=True):
+                chain, (above, diagonal), turns = link(chain, row)
+                self._finish(i, jnp.where(i > top, above, 0), diagonal)
+                carried = [
+                    side.turn(i, x, y, turn)
+                    for side, x, y, turn in zip(self.sides, carried, following, turns, strict=True)
+                ]
+            return chain, carried
 
         first = [side.load(top) for side in self.sides]
-        chain, last = self.crew.member.loop(top, bottom, 1, step, (chain, first))
+        chain, last = self.crew.in_runs((top, bottom, 1), at_once, run, (chain, first))
         for side, column in zip(self.sides, last, strict=True):
             side.store(bottom, column)
         return chain
@@ -136,9 +148,11 @@ class Sweeper:
         size = jnp.abs(diagonal)
         shrink = member.reciprocal(jnp.maximum(size, shift))
         f = _away_from_zero(size - shift, (size + shift) * shrink)
-        end = self._follow(
-            top, bottom, link, _Bulge(f, diagonal * shrink * beside, diagonal, beside)
+        start, is_long = (
+            _Bulge(f, diagonal * shrink * beside, diagonal, beside),
+            self.matrix.rows >= 2 * LONG_CHAIN,
         )
+        end = self._follow(top, bottom, link, start, ROWS_AT_ONCE if is_long else 1)
         self._finish(bottom, end.f, end.x)
 
     def _unshifted(self, top: Value, bottom: Value) -> None:

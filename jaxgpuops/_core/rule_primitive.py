@@ -18,7 +18,7 @@ def define(
     compute: Callable[..., Sequence[jax.Array]],
     result_types: Callable[..., Sequence[Any]],
     jvp: Callable[..., tuple[Sequence[jax.Array], Sequence[Any]]],
-    transpose: Callable[..., Sequence[Any]],
+    transpose: Callable[..., Sequence[Any]] | None = None,
     drop_dead_code: Callable[[list[bool], Any], tuple[list[bool], Any]] | None = None,
     needs_x64: bool = False,
     routine: Callable[..., Sequence[jax.Array]] | None = None,
@@ -51,7 +51,8 @@ def define(
     primitive.def_abstract_eval(result_types)
     batch_rule.register(primitive, bind)
     ad.primitive_jvps[primitive] = jvp
-    ad.primitive_transposes[primitive] = transpose
+    if transpose:
+        ad.primitive_transposes[primitive] = transpose
     if drop_dead_code:
         compat.register_dce_rule(primitive, drop_dead_code)
     mlir.register_lowering(primitive, lower)

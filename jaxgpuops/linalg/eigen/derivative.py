@@ -6,7 +6,6 @@ within a block is left to `cotangents` in reverse mode, and is otherwise `undefi
 """
 
 import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgpuops.linalg.eigen import cotangents, ties
+from jaxgpuops.linalg.eigen.followed import followed
 from jaxgpuops.linalg.eigen.mixing import Pair, mixing
 from jaxgpuops.linalg.eigen.radius import spectral_radius
 from jaxgpuops.linalg.eigen.sizes import leading_square, leading_values
@@ -57,19 +57,18 @@ def _vector_tangents(v: jax.Array, v0: jax.Array, x: jax.Array) -> jax.Array:
     return with_real_pivots(v, v0, product(v0, x))
 
 
-@jax.custom_jvp
-def _followed(a: jax.Array, w0: jax.Array, v0: jax.Array, blocks: jax.Array) -> Pair:
-    """(w0, v0) as a smooth function of `a`, in which the vectors of a block don't mix."""
-    return w0, v0
-
-
-@_followed.defjvp
-def _followed_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any]) -> tuple[Pair, Pair]:
-    a, w0, v0, blocks = primals
-    w, v = _followed(*primals)
-    moved = product(tangents[0], v)
+def _smooth_tangents(
+    a: jax.Array, da: jax.Array, solution: Pair, w0: jax.Array, v0: jax.Array, blocks: jax.Array
+) -> Pair:
+    _, v = solution
+    moved = product(da, v)
     x, _ = _mixing(a, moved, v, w0, v0, blocks)
-    return (w, v), (_value_tangents(v, moved), _vector_tangents(v, v0, x))
+    return _value_tangents(v, moved), _vector_tangents(v, v0, x)
+
+
+def _followed(a: jax.Array, w0: jax.Array, v0: jax.Array, blocks: jax.Array) -> list[jax.Array]:
+    """(w0, v0) as a smooth function of `a`, in which the vectors of a block don't mix."""
+    return followed(_smooth_tangents, a, (w0, v0), w0, v0, blocks)
 
 
 def with_first_derivatives_only(

@@ -5,7 +5,6 @@ negative of one, and then the vectors have no derivative for any caller.
 """
 
 import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +19,7 @@ from jaxgpuops.linalg.eigen.derivative import (
     with_first_derivatives_only,
     with_real_pivots,
 )
+from jaxgpuops.linalg.eigen.followed import followed
 from jaxgpuops.linalg.eigen.mixing import Pair, with_rows
 from jaxgpuops.linalg.eigen.undefined import undefined
 from jaxgpuops.linalg.matrices import adjoint, on_diagonal, product
@@ -78,7 +78,7 @@ def _judge(s_bar: jax.Array, g: jax.Array, s: jax.Array, tied: jax.Array, **how:
 _judged_in_reverse = cotangents.define("svd", _judge)
 
 
-def value_tangents(basis: Basis, z: jax.Array, moved: jax.Array) -> jax.Array:
+def _value_tangents(basis: Basis, z: jax.Array, moved: jax.Array) -> jax.Array:
     return (basis.sides(z)[0].conj() * basis.sides(moved)[0]).sum(-2).real
 
 
@@ -93,22 +93,21 @@ def _mixing(a: jax.Array, moved: jax.Array, z: jax.Array, basis: Basis, found: _
     return basis.mixing(a, moved, m, z, found.blocks, found.frozen)
 
 
-@jax.custom_jvp
-def _followed(a: jax.Array, factors: Factors, found: _Structure) -> Pair:
-    """(s, Z) as a smooth function of `a`, in which the vectors of a block don't turn together."""
-    return factors.s, Basis(factors).z
-
-
-@_followed.defjvp
-def _followed_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Pair, Pair]:
-    (a, factors, found), (s, z) = primals, _followed(*primals)
-    basis = Basis(factors)
-    moved = basis.times(tangents[0], z)
+def _smooth_tangents(
+    a: jax.Array, da: jax.Array, solution: Pair, factors: Factors, found: _Structure
+) -> Pair:
+    basis, (_, z) = Basis(factors), solution
+    moved = basis.times(da, z)
     x, _ = _mixing(a, moved, z, basis, found)
-    return (s, z), (value_tangents(basis, z, moved), vector_tangents(basis, z, x))
+    return _value_tangents(basis, z, moved), vector_tangents(basis, z, x)
 
 
-def as_factors(basis: Basis, s: jax.Array, z: jax.Array) -> list[jax.Array]:
+def _followed(a: jax.Array, factors: Factors, found: _Structure) -> list[jax.Array]:
+    """(s, Z) as a smooth function of `a`, in which the vectors of a block don't turn together."""
+    return followed(_smooth_tangents, a, (factors.s, Basis(factors).z), factors, found)
+
+
+def _as_factors(basis: Basis, s: jax.Array, z: jax.Array) -> list[jax.Array]:
     u, v = basis.sides(z)
     return [s, u, adjoint(v)]
 
@@ -121,7 +120,7 @@ def tangents(
     basis, found = Basis(factors), _Structure.of(a, factors, options)
     s, z = _followed(a, factors, found)
     moved = basis.times(da, z)
-    ds, dz, coupling = value_tangents(basis, z, moved), jnp.zeros_like(z), jnp.zeros_like(z)
+    ds, dz, coupling = _value_tangents(basis, z, moved), jnp.zeros_like(z), jnp.zeros_like(z)
     if vectors:
         x, n = _mixing(a, moved, z, basis, found)
         constants = basis.coordinates(z), factors.s, found.tied
@@ -130,7 +129,7 @@ def tangents(
         coupling = with_rows(jnp.where(found.pairs, n, 0), z.shape[-2])
     tied = Ties(found.columns, coupling, moved, basis.times(a, basis.z))
     _, results = Motion(s, z, ds, dz, tied).finished(None, vectors)
-    return as_factors(basis, *results) if vectors else results
+    return _as_factors(basis, *results) if vectors else results
 
 
 @functools.partial(jax.jit, static_argnames="options")
@@ -138,6 +137,6 @@ def results(a: jax.Array, factors: Factors, options: Options) -> list[jax.Array]
     """The factors, ready for an outer derivative."""
     basis, found = Basis(factors), _Structure.of(a, factors, options)
     s, z = _followed(a, factors, found)
-    return as_factors(
+    return _as_factors(
         basis, *with_first_derivatives_only(s, z, found.columns, basis.times(a, basis.z))
     )

@@ -6,7 +6,7 @@ and solving implicitly keeps the higher derivatives. No gap within the subspace 
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgpuops.linalg.eigen.followed import followed
 from jaxgpuops.linalg.eigen.mixing import Pair
 from jaxgpuops.linalg.eigen.undefined import unless_disturbed
 from jaxgpuops.linalg.matrices import adjoint, hermitian, on_diagonal, over_real, product
@@ -36,16 +37,13 @@ def _diagonal(s: jax.Array, like: jax.Array) -> jax.Array:
     return jnp.where(on_diagonal(like), s[..., None, :], 0).astype(like.dtype)
 
 
-@jax.custom_jvp
-def _left_side(a: jax.Array, s: jax.Array, u: jax.Array, v: jax.Array) -> Pair:
-    """M and U, where a V = U M with V fixed. `a` is not wide, and `s` is infinite if frozen."""
-    return _diagonal(s, v), u
+def _left_side(a: jax.Array, s: jax.Array, u: jax.Array, v: jax.Array) -> list[jax.Array]:
+    """M and U, where A V = U M with V fixed. A is not wide."""
+    return followed(_left_tangents, a, (_diagonal(s, v), u), s, v)
 
 
-@_left_side.defjvp
-def _left_side_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any]) -> tuple[Pair, Pair]:
-    (a, s, _, v), (m, u) = primals, _left_side(*primals)
-    moved = product(tangents[0], v)
+def _left_tangents(a: jax.Array, da: jax.Array, left: Pair, s: jax.Array, v: jax.Array) -> Pair:
+    (m, u), moved = left, product(da, v)
     change, half = product(adjoint(u), moved), s / 2
     sums = half[..., :, None] + half[..., None, :]
     has_no_turn = sums <= 0 if jnp.iscomplexobj(a) else (sums <= 0) | on_diagonal(sums)
@@ -58,7 +56,7 @@ def _left_side_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any]) -> tup
     if a.shape[-2] != a.shape[-1]:
         divisors = jnp.where(s <= 0, np.inf, s)[..., None, :]
         du += _solve(lambda x: product(x, m), moved - product(u, change), divisors)
-    return (m, u), (change - product(turn, m), du)
+    return change - product(turn, m), du
 
 
 def polar(factors: Factors, a: jax.Array, *, side: str, proper: bool) -> list[jax.Array]:
@@ -73,27 +71,26 @@ def polar(factors: Factors, a: jax.Array, *, side: str, proper: bool) -> list[ja
     return [unless_disturbed(x, is_not_unique, a) for x in results]
 
 
-@jax.custom_jvp
-def _followed(a: jax.Array, factors: Factors, kept: jax.Array) -> Pair:
-    """M and Z, in which only the kept values' subspace is followed."""
-    k = factors.s.shape[-1]
-    return _diagonal(factors.s, factors.u[..., :k, :]), Basis(factors).z
-
-
-@_followed.defjvp
-def _followed_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Pair, Pair]:
-    (a, factors, kept), (m, z) = primals, _followed(*primals)
-    basis, blocks = Basis(factors), kept[..., :, None] == kept[..., None, :]
-    x, n = basis.mixing(a, basis.times(tangents[0], z), m, z, blocks, ~kept)
-    return (m, z), (n, basis.vectors(x))
+def _kept_tangents(
+    a: jax.Array, da: jax.Array, part: Pair, factors: Factors, kept: jax.Array
+) -> Pair:
+    """Of M and Z, in which only the kept values' subspace is followed."""
+    (m, z), basis, blocks = part, Basis(factors), kept[..., :, None] == kept[..., None, :]
+    x, n = basis.mixing(a, basis.times(da, z), m, z, blocks, ~kept)
+    return n, basis.vectors(x)
 
 
 class _Truncated:
     """U M Vᴴ: the part of `a` that has the kept values."""
 
     def __init__(self, a: jax.Array, factors: Factors, kept: jax.Array):
-        self._m, z = _followed(a, factors, kept)
-        self.u, self.v = Basis(factors).sides(z)
+        *batch, k = kept.shape  # One matrix may have several cutoffs.
+        a, factors = jax.tree.map(
+            lambda x: jnp.broadcast_to(x, (*batch, *x.shape[len(batch) :])), (a, factors)
+        )
+        basis, m = Basis(factors), _diagonal(factors.s, factors.u[..., :k, :])
+        self._m, z = followed(_kept_tangents, a, (m, basis.z), factors, kept)
+        self.u, self.v = basis.sides(z)
         self._divisors = jnp.where(kept, factors.s, np.inf)[..., None]
 
     def solution(self, along: jax.Array) -> jax.Array:
@@ -107,18 +104,9 @@ def pinv(factors: Factors, a: jax.Array, rtol: jax.Array) -> list[jax.Array]:
     return [part.solution(adjoint(part.u))]
 
 
-_VALUES = derivative.Options(proper=False, repeated_within=None)
-
-
-@jax.custom_jvp
-def _values(a: jax.Array, factors: Factors) -> jax.Array:
-    return factors.s
-
-
-@_values.defjvp
-def _values_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> Pair:
-    a, factors = primals
-    return _values(a, factors), derivative.tangents(a, factors, tangents[0], _VALUES, False)[0]
+def _value_tangents(a: jax.Array, da: jax.Array, _: Any, factors: Factors) -> list[jax.Array]:
+    options = derivative.Options(proper=False, repeated_within=None)
+    return derivative.tangents(a, factors, da, options, vectors=False)
 
 
 def lstsq(factors: Factors, a: jax.Array, b: jax.Array, rcond: jax.Array) -> list[jax.Array]:
@@ -129,5 +117,5 @@ def lstsq(factors: Factors, a: jax.Array, b: jax.Array, rcond: jax.Array) -> lis
     residuals = abs_squared(b - product(part.u, jnp.where(kept[..., None], along, 0))).sum(-2)
     batch = residuals.shape[:-1]
     rank = jnp.broadcast_to(kept.sum(-1, np.int32), batch)
-    values = jnp.broadcast_to(_values(a, factors), (*batch, s.shape[-1]))
-    return [part.solution(along), residuals, rank, values]
+    (s,) = followed(_value_tangents, a, [s], factors)
+    return [part.solution(along), residuals, rank, jnp.broadcast_to(s, (*batch, s.shape[-1]))]

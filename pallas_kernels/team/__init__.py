@@ -19,6 +19,7 @@ from pallas_kernels.team.hopper.ring import Ring, open_rings, ring_scratch
 from pallas_kernels.team.hopper.tiles import LONGEST_BOX, ROW_BYTES, Matrix, View
 from pallas_kernels.team.indexing import (
     ACCESS_BYTES,
+    BANK_CHUNKS,
     access_width,
     ceil_div,
     divide,
@@ -61,6 +62,7 @@ __all__ = [
     "ACCESS_BYTES",
     "ASSUMED_DEVICE",
     "AUTO",
+    "BANK_CHUNKS",
     "KIB",
     "LONGEST_BOX",
     "ROW_BYTES",

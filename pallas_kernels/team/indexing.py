@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 ACCESS_BYTES = 16  # The widest load or store of one thread.
+BANK_CHUNKS = 8  # Shared memory serves this many 16-byte chunks at once, if their banks differ.
 
 
 def ceil_div(count: Any, step: int) -> Any:

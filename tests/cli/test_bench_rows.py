@@ -14,6 +14,7 @@ from jaxgpuops.cli.bench.rows import (
     convolution,
     dense,
     eager,
+    factorisations,
     filtering,
     fusion,
     fusion_sweep,
@@ -116,6 +117,15 @@ def test_the_benchmarks_eigh_error_checks_pass_right_answers_only(x64):
     for row in *linalg.rows_for_matrices(16, 5, "complex64"), *linalg.function_rows(7, "eigh"):
         result = jax.jit(row.ours)(*row.operands)
         assert row.error(result) < 1e-5 < row.error(jax.tree.map(lambda x: 1.01 * x, result))
+
+
+@pytest.mark.quick("svd", "solve")
+@pytest.mark.parametrize("name", factorisations.JOBS)
+def test_the_benchmarks_linalg_checks_pass_right_answers_only(name, x64):
+    row = factorisations.job_row(name, (5, 4, 4), "complex64")
+    for f in (row.ours, *row.peers.values()):
+        first, *others = jax.tree.leaves(jax.jit(f)(*row.operands))
+        assert row.error([first, *others]) < 1e-5 < row.error([1.01 * first, *others])
 
 
 def test_the_benchmarks_sweep_growth_and_eager_checks_pass_right_answers_only(x64):

@@ -13,6 +13,7 @@ from tests.support.helpers import ROOT
         ("pallas_kernels/**/*.py", r"jaxgpuops"),
         ("pallas_kernels/team/**/*.py", r"pallas_kernels\.(?!team|compat)"),
         ("pallas_kernels/linalg/*.py", r"pallas_kernels\.linalg\.eigen"),
+        ("pallas_kernels/linalg/panels/*.py", r"pallas_kernels\.linalg\.(eigen|singular)"),
         ("jaxgpuops/_core/**/*.py", r"jaxgpuops\.(?!_core)"),
         ("tests/**/*.py", r"tests.*\btest_"),
     ],

@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxgpuops.linalg.eigen.sizes import leading_square, leading_values
 from jaxgpuops.linalg.matrices import hermitian, on_diagonal, with_positive_pivots
+from pallas_kernels.linalg.scaling import power_of_two
 
 # For one call of cuSOLVER, which fails to size its workspace for 2.1 million 2 x 2 matrices, or for
 # a million of 32 x 32.
@@ -30,7 +31,7 @@ def eigh(
     a = jnp.where(finite, a, 0)
     largest = jnp.maximum(jnp.abs(a.real), jnp.abs(a.imag)).max((-2, -1), keepdims=True)
     exponent = jnp.clip(jnp.frexp(largest)[1], info.minexp, -info.minexp)
-    up, down = (_power_of_two(e, largest.dtype) for e in (exponent, -exponent))
+    up, down = (power_of_two(e, largest.dtype) for e in (exponent, -exponent))
     a = hermitian(a * down, None)
     if sizes is not None:
         # The padding's values lie above the spectrum, so they sort last.
@@ -58,10 +59,3 @@ def _solve(a: jax.Array) -> tuple[jax.Array, jax.Array]:
         return solve(a)
     v, w = lax.map(solve, a.reshape(-1, *a.shape[-2:]), batch_size=_part_size(a))
     return v.reshape(a.shape), w.reshape(a.shape[:-1])
-
-
-def _power_of_two(exponent: jax.Array, dtype: np.dtype) -> jax.Array:
-    """From its bits, because pow and exp2 need not be exact."""
-    info = jnp.finfo(dtype)
-    field = exponent.astype(f"int{info.bits}") + (info.maxexp - 1)
-    return lax.bitcast_convert_type(field << info.nmant, dtype)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 
-from pallas_kernels.linalg.crew import Crew, State
-from pallas_kernels.linalg.layout import Layout
+from pallas_kernels.linalg.eigen.columns.crew import Crew, State
+from pallas_kernels.linalg.eigen.columns.layout import Layout
 from pallas_kernels.team import Buffer, Member, Value
 
 

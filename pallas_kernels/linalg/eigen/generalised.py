@@ -144,4 +144,4 @@ def launch(
         w, *v = register_jacobi.eigh(plan.ordinary, target, inputs, None)
     else:
         w, *v = householder_ql.eigh(plan.ordinary, target, inputs, None)
-    return [w, *_original_vectors(plan.reduction, target, *factors, *v, sized)] if vectors else [w]
+    return [w, *_original_vectors(plan.reduction, target, factors[0], v[0], sized)] if v else [w]

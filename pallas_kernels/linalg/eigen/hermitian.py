@@ -1,7 +1,8 @@
 """Brings a crew's matrix into scratch: Hermitian, scaled, and zero past its size."""
 
 from pallas_kernels import team
-from pallas_kernels.linalg import reading, scaling
+from pallas_kernels.linalg import scaling
+from pallas_kernels.linalg.eigen.columns import reading
 from pallas_kernels.linalg.eigen.crew import SquareCrew
 from pallas_kernels.team import Buffer, Value
 

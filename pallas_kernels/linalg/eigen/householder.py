@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from pallas_kernels import team
 from pallas_kernels.linalg import reflections, scaling
 from pallas_kernels.linalg.eigen import tridiagonal
+from pallas_kernels.linalg.eigen.columns.basis import multiply_out
+from pallas_kernels.linalg.eigen.columns.products import update_and_multiply
 from pallas_kernels.linalg.eigen.crew import SquareCrew
 from pallas_kernels.linalg.eigen.scratch import product_start, row_factor_place
-from pallas_kernels.linalg.products import update_and_multiply
 from pallas_kernels.team import Value, conjugate
 
 
@@ -102,4 +103,4 @@ def form_basis(crew: SquareCrew) -> None:
         taus = crew.member.scratch["row_factors"]
         return crew.member.load(taus, row_factor_place(crew, k), crew.seated)
 
-    reflections.multiply_out(crew, crew.size, tau_of)
+    multiply_out(crew, crew.size, tau_of)

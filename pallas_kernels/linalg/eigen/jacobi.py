@@ -20,7 +20,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.linalg import scaling, unit_vectors
+from pallas_kernels.linalg import scaling
+from pallas_kernels.linalg.eigen import unit_vectors
 from pallas_kernels.linalg.lone_member import LoneMember
 from pallas_kernels.linalg.tournament import tournament
 from pallas_kernels.team import Value, conjugate

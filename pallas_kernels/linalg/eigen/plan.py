@@ -8,9 +8,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.linalg import thread
-from pallas_kernels.linalg.eigen import scratch
-from pallas_kernels.linalg.layout import Layout
+from pallas_kernels.linalg.eigen import scratch, thread
+from pallas_kernels.linalg.eigen.columns.layout import Layout
 
 MAX_ORDER = 512
 # Past these Jacobi runs out of registers, and compiles slowly. A team is then about as fast.

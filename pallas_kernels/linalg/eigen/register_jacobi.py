@@ -9,7 +9,7 @@ import numpy as np
 from pallas_kernels import team
 from pallas_kernels.linalg.eigen import jacobi
 from pallas_kernels.linalg.eigen.plan import RegisterPlan
-from pallas_kernels.linalg.thread import Thread
+from pallas_kernels.linalg.eigen.thread import Thread
 from pallas_kernels.team import Buffer, Member, Value
 
 

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.linalg import unit_vectors, writing
-from pallas_kernels.linalg.eigen import tridiagonal
+from pallas_kernels.linalg.eigen import tridiagonal, unit_vectors
+from pallas_kernels.linalg.eigen.columns import writing
 from pallas_kernels.linalg.eigen.crew import SquareCrew
 from pallas_kernels.team import Buffer, Value
 

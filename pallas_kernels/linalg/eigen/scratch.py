@@ -1,8 +1,8 @@
 """The eigensolver's scratch, and where a slot's part of it is."""
 
 from pallas_kernels import team
-from pallas_kernels.linalg.crew import Crew
-from pallas_kernels.linalg.layout import Layout
+from pallas_kernels.linalg.eigen.columns.crew import Crew
+from pallas_kernels.linalg.eigen.columns.layout import Layout
 from pallas_kernels.team import Value
 
 

@@ -4,8 +4,8 @@ Each row is a pair: its diagonal entry, and its coupling to the next row. The sl
 by side, so threads that work on different matrices use different banks. Rotations are kept alike.
 """
 
+from pallas_kernels.linalg.eigen.columns.layout import Layout
 from pallas_kernels.linalg.eigen.crew import SquareCrew
-from pallas_kernels.linalg.layout import Layout
 from pallas_kernels.team import Buffer, Value
 
 DIAGONAL, COUPLING = 0, 1  # The parts of a pair.

@@ -168,10 +168,10 @@ def with_adjoint(crew: Crew, square: Matrix, combine: Callable[[Value, Value], V
         distance, i = team.divide(number, count)
         j = jnp.where(i + distance < count, i + distance, i + distance - count)
         corners = (i * side, j * side), (j * side, i * side)
-        blocks = [square.load(*corner, side, side) for corner in corners]
-        for corner, own, mirror in zip(corners, blocks, blocks[::-1], strict=True):
+        blocks = [square.load(top, left, side, side) for top, left in corners]
+        for (top, left), own, mirror in zip(corners, blocks, blocks[::-1], strict=True):
             adjoint = team.conjugate(crew.member.take(mirror, across))
-            square.store(*corner, combine(own, adjoint), side)
+            square.store(top, left, combine(own, adjoint), side)
 
     crew.each_own(0, crew.member.opaque(count * (count + 1) // 2), pair)
     crew.barrier()

@@ -12,11 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.linalg.layout import BANK_CHUNKS
 from pallas_kernels.linalg.panels.crew import Crew, Matrix
 from pallas_kernels.linalg.panels.plan import power_of_two_above
 from pallas_kernels.team import Value
-
 
 LONG_COLUMN_BYTES = 192
 SINGLE_RUN, PANEL_RUN = 4, 2
@@ -39,9 +37,9 @@ class Column(NamedTuple):
 def lanes_for(crew: Crew, rows: int, columns: int) -> int:
     """With fewer than a line of banks' worth, lanes would meet in the same banks."""
     lanes = min(2 * crew.size // power_of_two_above(columns), rows // crew.panel, crew.size)
-    if lanes < BANK_CHUNKS // 2 or rows < 2 * columns:
+    if lanes < team.BANK_CHUNKS // 2 or rows < 2 * columns:
         return 1
-    return min(max(power_of_two_above(lanes + 1) // 2, BANK_CHUNKS), team.WARP_SIZE)
+    return min(max(power_of_two_above(lanes + 1) // 2, team.BANK_CHUNKS), team.WARP_SIZE)
 
 
 def blocks_at_once(crew: Crew, length: int, vectors: int) -> int:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.linalg.layout import BANK_CHUNKS
 
 INDEX = np.dtype(np.int32)
 LONGEST_SHORT_SIDE = 128
@@ -67,8 +66,10 @@ class Array(NamedTuple):
     def stride(self, crew_size: int) -> int:
         """Between crews. Those of one warp use different banks when a thread takes an entry."""
         chunks = team.ceil_div(self.columns * self.pitch, self.chunk)
-        skew = min(crew_size // self.chunk, BANK_CHUNKS // 2)
-        return (chunks + (skew - chunks) % BANK_CHUNKS * (crew_size < team.WARP_SIZE)) * self.chunk
+        skew = min(crew_size // self.chunk, team.BANK_CHUNKS // 2)
+        return (
+            chunks + (skew - chunks) % team.BANK_CHUNKS * (crew_size < team.WARP_SIZE)
+        ) * self.chunk
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.linalg.crew import Crew
+from pallas_kernels.linalg.eigen.columns.crew import Crew
 from pallas_kernels.linalg.lone_member import LoneMember
 from pallas_kernels.team import Complex, Value, conjugate
 

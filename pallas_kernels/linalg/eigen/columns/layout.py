@@ -11,8 +11,6 @@ import numpy as np
 
 from pallas_kernels import team
 
-BANK_CHUNKS = 8  # Shared memory serves this many 16-byte chunks at once, if their banks differ.
-
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
@@ -62,10 +60,10 @@ class Layout:
         threads that take a chunk each. Where those fill whole lines, the next ones are skewed,
         which suits crews that read one chunk, or one entry to a thread.
         """
-        used, common = size // self.width, math.gcd(self.chunks, BANK_CHUNKS)
-        skew = team.divide(slot, BANK_CHUNKS // common)[0] * (common // 2)
+        used, common = size // self.width, math.gcd(self.chunks, team.BANK_CHUNKS)
+        skew = team.divide(slot, team.BANK_CHUNKS // common)[0] * (common // 2)
         skew = skew if self.crew_size < team.WARP_SIZE else 0
-        return (slot * (used + (self.chunks - used) % BANK_CHUNKS) + skew) * self.width
+        return (slot * (used + (self.chunks - used) % team.BANK_CHUNKS) + skew) * self.width
 
     def matrix_start(self, slot: Any) -> Any:
         return self._start(slot, self.columns * self.pitch)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 
 from pallas_kernels import team
-from pallas_kernels.linalg.crew import Crew
+from pallas_kernels.linalg.eigen.columns.crew import Crew
 from pallas_kernels.team import Buffer, Value, conjugate
 
 Column = tuple[Buffer, Value]  # A vector of whole chunks in scratch, and where it starts.

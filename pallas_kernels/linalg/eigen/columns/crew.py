@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.linalg.layout import Layout
+from pallas_kernels.linalg.eigen.columns.layout import Layout
 from pallas_kernels.team import Buffer, Member, Value
 
 State = TypeVar("State")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from pallas_kernels.linalg.crew import Crew
+from pallas_kernels.linalg.eigen.columns.crew import Crew
 from pallas_kernels.team import Buffer, Value
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from pallas_kernels import team
 from pallas_kernels.linalg import scaling
-from pallas_kernels.linalg.crew import Crew
+from pallas_kernels.linalg.eigen.columns.crew import Crew
 from pallas_kernels.team import Buffer, Value
 
 

@@ -90,16 +90,34 @@ def test_the_kernels_gradients(name, n, dtype, kernel_implementation):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", ["cholesky", "shared a", "det", "tall qr", "eigh"])
 def test_the_kernels_second_derivatives(name, kernel_implementation):
-    def f(*given, **how):
-        return jax.jvp(
-            functools.partial(with_gradients(FUNCTIONS[name]), **how),
-            given,
-            (given[0], given[1].T),
-        )
+    given, rng = operands(4, "float32"), np.random.default_rng(1)
+    moves = tuple(random(rng, x.shape, x.dtype) for x in given)
 
-    given = operands(4, "float32")
+    def f(*given, **how):
+        return jax.jvp(functools.partial(with_gradients(FUNCTIONS[name]), **how), given, moves)
+
     found = run(f, *given, implementation=kernel_implementation)
     assert_all_close(found, run(f, *given, implementation="reference"))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["cholesky", "det", "square qr", "eigh"])
+def test_second_derivatives_through_scan(name):
+    a, s = operands(4, "float32")
+
+    def step(total, weight, a):
+        return total + jnp.sin(weight * jax.tree.leaves(FUNCTIONS[name](a, s))[-1]).sum(), None
+
+    def scanned(a):
+        return jax.lax.scan(functools.partial(step, a=a), 0.0, np.float32([1, 2]))[0]
+
+    def unrolled(a):
+        return step(step(0.0, 1, a)[0], 2, a)[0]
+
+    def curvature(f):
+        return jax.jit(jax.grad(lambda a: jnp.square(jax.grad(f)(a)).sum()))(a)
+
+    assert_all_close(curvature(scanned), curvature(unrolled))
 
 
 @pytest.mark.quick("inv", "det", "tall qr")
@@ -194,11 +212,10 @@ def test_second_derivatives_of_singular_determinants_are_true_or_nan(n):
     found = jax.device_get(jax.jit(lambda a: jax.jvp(det_gradient, (a,), (da,))[1])(a))
     step = 1e-5 * np.float64(da)
     expected = (cofactors(a + step) - cofactors(a - step)) / 2e-5
-    finite = np.isfinite(found).all((1, 2))
+    finite = np.isfinite(found)
     assert finite[ranks == n].all() and (n > 3 or finite.all())
-    assert not np.isfinite(found[~finite]).all(1).any()
-    errors = abs(found - expected)[finite].max((1, 2))
-    assert (errors < 1e-3 * abs(expected[finite]).max((1, 2))).all()
+    is_true = abs(found - expected) < 1e-3 * abs(expected).max((1, 2), keepdims=True)
+    assert is_true[finite].all()
 
 
 @pytest.mark.quick("reference")

@@ -4,6 +4,8 @@ It is not det(A) times A⁻¹. Near a singular matrix both are rounding, which c
 come from the very same elimination.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,7 @@ from jax import lax
 from jaxgpuops._core.choice import Implementation
 from jaxgpuops.linalg.direct.rules import lower_part, one_or_nan
 from jaxgpuops.linalg.direct.solve import solved
+from jaxgpuops.linalg.eigen.followed import followed
 from jaxgpuops.linalg.matrices import on_diagonal, row_and_column
 from pallas_kernels.linalg.routines import exponents
 from pallas_kernels.linalg.routines.determinant import is_odd
@@ -37,16 +40,12 @@ def _expanded(a: jax.Array) -> jax.Array:
     return shifted(1, 1) * shifted(2, 2) - shifted(1, 2) * shifted(2, 1)
 
 
-@jax.custom_jvp
+def _tangent_times(x: jax.Array, dx: jax.Array, _: Any, factor: jax.Array) -> list[jax.Array]:
+    return [dx * factor]
+
+
 def _with_tangent_times(x: jax.Array, factor: jax.Array) -> jax.Array:
-    return x
-
-
-@_with_tangent_times.defjvp
-def _with_tangent_times_jvp(
-    primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    return _with_tangent_times(*primals), tangents[0] * primals[1]
+    return followed(_tangent_times, x, [lax.stop_gradient(x)], factor)[0]
 
 
 def _diagonal(a: jax.Array) -> jax.Array:
@@ -70,7 +69,7 @@ def _products_of_the_others(leading: jax.Array, last: jax.Array) -> tuple[jax.Ar
     (own, own_exponents), (last, last_exponent) = exponents.split(leading), exponents.split(last)
     mantissas = jnp.concatenate([mantissa / own * last, mantissa], -1)
     sizes = jnp.concatenate([exponent - own_exponents + last_exponent, exponent], -1)
-    left_out = jnp.minimum(sizes.max(-1, keepdims=True) - np.finfo(last.dtype).minexp // 4, 0)
+    left_out = jnp.minimum(sizes.max(-1, keepdims=True) - np.finfo(last.dtype).minexp // 2, 0)
     return exponents.joined(mantissas, sizes - left_out), left_out
 
 
@@ -82,7 +81,9 @@ def _adjugate(a: jax.Array, implementation: Implementation) -> jax.Array:
     dropped if it skips a zero.
     """
     factors, swaps, origins = lax.linalg.lu(a)
-    factors = _with_tangent_times(factors, one_or_nan(_has_sound_pivots(factors), a.dtype))
+    # Both ends are marked, or the selects between them would turn some NaN into false zeros.
+    mark = one_or_nan(_has_sound_pivots(factors), a.dtype)
+    factors = _with_tangent_times(factors, mark)
     pivots, (_, column) = _diagonal(factors), row_and_column(a)
     is_zero = (pivots == 0) & (column[..., 0, :] < a.shape[-1] - 1)
     zeros_so_far = jnp.cumsum(is_zero, -1, np.int32)
@@ -99,4 +100,4 @@ def _adjugate(a: jax.Array, implementation: Implementation) -> jax.Array:
     y = solved(factors, permutation, "lower", implementation, unit_diagonal=True)
     x = solved(upper, weights[..., None] * y, "upper", implementation, unit_diagonal=True)
     mantissas, sizes = exponents.split(jnp.where(zeros_before[..., None] == 0, x, 0))
-    return exponents.joined(mantissas, sizes + left_out[..., None])
+    return _with_tangent_times(exponents.joined(mantissas, sizes + left_out[..., None]), mark)

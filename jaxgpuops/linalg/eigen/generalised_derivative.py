@@ -14,11 +14,12 @@ from jax import lax
 
 from jaxgpuops._core import rule_primitive
 from jaxgpuops._core.choice import Implementation
-from jaxgpuops._core.sharding import shard_batch_like
+from jaxgpuops._core.sharding import broadcast_like, shard_batch_like
 from jaxgpuops.fusion.tangents import DERIVATIVE
 from jaxgpuops.linalg import in_threads
 from jaxgpuops.linalg.eigen import derivative, ties
 from jaxgpuops.linalg.eigen.derivative import Pair
+from jaxgpuops.linalg.eigen.followed import followed
 from jaxgpuops.linalg.eigen.sizes import leading_square
 from jaxgpuops.linalg.matrices import (
     adjoint,
@@ -32,12 +33,6 @@ from jaxgpuops.linalg.matrices import (
 LARGEST_BYTES_IN_THREAD = 144  # Of a matrix. Past it the derivative has too many instructions.
 
 _in_threads = in_threads.InThreads("generalised_eigh_derivative")
-
-
-@jax.custom_jvp
-def _reduced(a: jax.Array, b: jax.Array, w0: jax.Array, v0: jax.Array) -> Pair:
-    """C and Xᴴ, as smooth functions of `a` and `b`."""
-    return jnp.where(on_diagonal(v0), w0[..., None, :], 0).astype(v0.dtype), v0
 
 
 def _reduced_tangents(da: Any, db: Any, w0: jax.Array, reduced: Pair) -> tuple[jax.Array, Any]:
@@ -55,10 +50,16 @@ def _reduced_tangents(da: Any, db: Any, w0: jax.Array, reduced: Pair) -> tuple[j
     return hermitian(dc if on_a is None else dc + on_a, None), -product(basis, motion)
 
 
-@_reduced.defjvp
-def _reduced_jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[Pair, Pair]:
-    reduced = _reduced(*primals)
-    return reduced, _reduced_tangents(tangents[0], tangents[1], primals[2], reduced)
+def _tangents_of_both(_: Any, both: jax.Array, reduced: Pair, w0: jax.Array) -> Pair:
+    da, db = lax.split(both, [both.shape[-1]] * 2, both.ndim - 2)
+    return _reduced_tangents(da, db, w0, reduced)
+
+
+def _reduced(a: jax.Array, b: jax.Array, w0: jax.Array, v0: jax.Array) -> list[jax.Array]:
+    """C and Xᴴ, as smooth functions of `a` and `b`."""
+    both = jnp.concatenate([broadcast_like(m, jax.typeof(v0)) for m in (a, b)], -2)
+    c = jnp.where(on_diagonal(v0), w0[..., None, :], 0).astype(v0.dtype)
+    return followed(_tangents_of_both, both, (c, v0), w0)
 
 
 def _tied_pairs(solution: Pair, sizes: jax.Array | None, a: jax.Array, b: jax.Array) -> jax.Array:

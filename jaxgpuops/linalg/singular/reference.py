@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxgpuops.linalg.eigen.reference import LARGEST_BATCH, MOST_ENTRIES
-from jaxgpuops.linalg.matrices import adjoint, hermitian, is_largest, product
+from jaxgpuops.linalg.matrices import adjoint, hermitian, is_largest, on_diagonal, product
 from jaxgpuops.linalg.singular import shapes
 from pallas_kernels.linalg import scaling
 from pallas_kernels.linalg.routines.arithmetic import abs_squared, times_real
@@ -86,10 +86,7 @@ def svd(
 ) -> list[jax.Array]:
     if 0 in a.shape:
         s, *factors = _zeros(shapes.svd(a, full_matrices=full_matrices, vectors=vectors))
-        return [
-            s,
-            *(jnp.broadcast_to(jnp.eye(*x.shape[-2:], dtype=x.dtype), x.shape) for x in factors),
-        ]
+        return [s, *(jnp.where(on_diagonal(x), 1, x) for x in factors)]
     if not vectors and not proper:
         scale, _shrink, a = _near_one(a)
         return [_solve(a, False, False) * scale[..., 0]]

@@ -29,14 +29,37 @@ def _split(x: Value) -> tuple[Value, Value]:
     return x * jnp.where(scale > 0, shrink, np.nan), -scaling.exponent_of(shrink)
 
 
-def _product_of_pivots(crew: Crew, n: int, exchanges: Value) -> tuple[Value, Value]:
+def _bring_rows_in_range(crew: Crew, n: int) -> Value:
+    """Returns the sum of the exponents that were taken out of them."""
+    member, matrix, rows = crew.member, crew["matrix"], crew.own_rows(n)
+
+    def include(j: Value, power: Value) -> Value:
+        return jnp.maximum(power, scaling.power_below(matrix.get(rows, j, rows < n)))
+
+    power = crew.each_step(n, 1, include, member.zeros(len(rows), crew.real_type))
+    exponents = -scaling.exponent_of(scaling.scale_and_reciprocal(power)[1])
+    excess = jnp.where(rows < n, scaling.row_excess(exponents, crew.dtype), 0)
+    factors = scaling.power_of_two(-excess, crew.dtype)
+
+    def scale(j: Value, _: None) -> None:
+        matrix.set(rows, j, matrix.get(rows, j, rows < n) * factors, rows < n)
+
+    is_needed = member.fold(jnp.abs(excess)) > 0
+    member.loop(0, jnp.where(is_needed, member.opaque(n), 0), 1, scale, None)
+    crew.barrier()
+    return crew.join(member.fold(excess))
+
+
+def _determinant(crew: Crew, n: int) -> tuple[Value, Value]:
     def multiply(k: Value, product: tuple[Value, Value]) -> tuple[Value, Value]:
         pivot, exponent = _split(crew["matrix"].get(k, k))
         mantissa, carry = _split(product[0] * pivot)
         return mantissa, product[1] + exponent + carry
 
-    sign = team.convert(1 - 2 * (exchanges & 1), crew.dtype)
-    return crew.each_step(n, 1, multiply, (sign, jnp.int32(0)))
+    exponent = _bring_rows_in_range(crew, n)
+    exchanges = lu.eliminate(crew, crew["matrix"])
+    sign = team.convert(moving.signs(crew, exchanges & 1 == 1), crew.dtype)
+    return crew.each_step(n, 1, multiply, (sign, exponent))
 
 
 def _whole(crew: Crew, mantissa: Value, exponent: Value) -> Value:
@@ -66,7 +89,7 @@ def launch(plan: Plan, target: team.Target, a: jax.Array, *, logarithm: bool) ->
     def body(member: Member, given: Buffer, **results: Buffer) -> None:
         crew = Crew(member, plan)
         good = System().read(crew, jobs.matrix(crew, given, a.shape), crew["matrix"])
-        product = _product_of_pivots(crew, a.shape[-1], lu.eliminate(crew, crew["matrix"]))
+        product = _determinant(crew, a.shape[-1])
         values = _sign_and_logarithm(crew, *product) if logarithm else [_whole(crew, *product)]
         for result, value in zip(results.values(), values, strict=True):
             member.store(result, crew.job, moving.nan_unless(good, value), crew.live & crew.leads)

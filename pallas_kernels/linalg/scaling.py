@@ -53,10 +53,10 @@ def exponent_of(power: Value) -> Value:
 
 
 def power_of_two(exponent: Value, dtype: np.dtype) -> Value:
-    """From its bits, because pow and exp2 need not be exact. It must be a normal number."""
+    """From its bits, because pow and exp2 need not be exact. It must be normal, and is real."""
     info = np.finfo(dtype)
     field = exponent.astype(f"int{info.bits}") + (info.maxexp - 1)
-    return lax.bitcast_convert_type(field << int(info.nmant), dtype)
+    return lax.bitcast_convert_type(field << int(info.nmant), info.dtype)
 
 
 def signs_differ(a: Value, b: Value) -> Value:
@@ -77,3 +77,12 @@ def headroom(dtype: np.dtype, longest_side: int) -> float:
     Working at that size leaves the most room below, for the squares of small entries.
     """
     return 2.0 ** (np.finfo(dtype).maxexp // 2 - 5 - longest_side.bit_length())
+
+
+def row_excess(exponent: Value, dtype: np.dtype) -> Value:
+    """What to take out of the exponent of a row's largest entry, before an elimination.
+
+    Most rows keep theirs. Each then has room to grow, and the ratio of two is a normal number.
+    """
+    unit = np.finfo(dtype).maxexp // 32
+    return exponent - jnp.clip(exponent, -5 * unit, 25 * unit)

@@ -162,6 +162,37 @@ def test_a_determinant_leaves_the_range_only_if_it_must(kernel_implementation):
     np.testing.assert_allclose(logarithm, np.log(2) * np.array([0, 0, 2e3, -2e3, -np.inf]), 1e-6)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("n", [4, 16])
+def test_a_determinant_and_its_gradient_with_rows_whose_ratio_underflows(n, implementation):
+    a = positive_definite(np.random.default_rng(0), (n, n), "float32")
+    scales = np.array([2.0**80, 2.0**-80, *[1] * (n - 2)])[:, None]
+
+    def f(a, **how):
+        return jax.value_and_grad(functools.partial(linalg.det, **how))(a)
+
+    value, gradient = run(f, np.float32(a * scales), implementation=implementation)
+    exact = np.linalg.det(hard.widened(a))
+    np.testing.assert_allclose(value, exact, rtol=1e-5)
+    np.testing.assert_allclose(gradient * scales / exact, np.linalg.inv(a).T, atol=1e-5)
+
+
+def test_the_reference_makes_no_copy_of_a_shared_matrix_for_each_sample():
+    a, b = (jax.ShapeDtypeStruct(x, np.float32) for x in [(2, 1, 200, 200), (2, 500, 200, 1)])
+    compiled = jax.jit(linalg.solve).lower(a, b).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 10 * 4 * b.size
+
+
+@pytest.mark.gpu
+@much_memory
+@pytest.mark.parametrize("name", CALLS)
+def test_the_reference_takes_two_million_matrices(name):
+    a = matrices(1, 2, 2, "float32")
+    f = jax.jit(functools.partial(CALLS[name], implementation="reference"))
+    for long, short in zip(*map(jax.tree.leaves, (f(a.repeat(2_100_000, 0)), f(a))), strict=True):
+        np.testing.assert_allclose(long[-1:], short, atol=1e-5)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("f", [linalg.svdvals, lambda a, **how: linalg.svd(a, **how).S])
 def test_the_values_of_large_matrices_have_no_bias(f):

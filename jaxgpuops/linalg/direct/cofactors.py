@@ -17,7 +17,7 @@ from jaxgpuops.linalg.direct.solve import solved
 from jaxgpuops.linalg.eigen.followed import followed
 from jaxgpuops.linalg.matrices import on_diagonal, row_and_column
 from pallas_kernels.linalg.routines import exponents
-from pallas_kernels.linalg.routines.determinant import is_odd
+from pallas_kernels.linalg.routines.determinant import is_odd, with_rows_in_range
 from pallas_kernels.linalg.routines.entries import all_finite
 
 # Up to here a cofactor's own formula is as accurate as the matrix allows, and has every derivative.
@@ -80,6 +80,7 @@ def _adjugate(a: jax.Array, implementation: Implementation) -> jax.Array:
     term of the substitution then has the diagonal entries that it skips as factors, so it is
     dropped if it skips a zero.
     """
+    a, excess = with_rows_in_range(a)
     factors, swaps, origins = lax.linalg.lu(a)
     # Both ends are marked, or the selects between them would turn some NaN into false zeros.
     mark = one_or_nan(_has_sound_pivots(factors), a.dtype)
@@ -100,4 +101,5 @@ def _adjugate(a: jax.Array, implementation: Implementation) -> jax.Array:
     y = solved(factors, permutation, "lower", implementation, unit_diagonal=True)
     x = solved(upper, weights[..., None] * y, "upper", implementation, unit_diagonal=True)
     mantissas, sizes = exponents.split(jnp.where(zeros_before[..., None] == 0, x, 0))
-    return _with_tangent_times(exponents.joined(mantissas, sizes + left_out[..., None]), mark)
+    sizes += left_out[..., None] + excess.sum(-2, np.int32, keepdims=True) - excess.mT
+    return _with_tangent_times(exponents.joined(mantissas, sizes), mark)

@@ -61,6 +61,14 @@ def _turned(m: jax.Array, transposed: bool, conjugated: bool) -> jax.Array:
     return m.mT if transposed else m
 
 
+def _substituted(triangle: jax.Array, b: jax.Array, **how: bool) -> jax.Array:
+    """`vmap` turns the samples that share a triangle into its right sides, and so copies none."""
+    if triangle.shape[:-2] == b.shape[:-2]:
+        return lax.linalg.triangular_solve(triangle, b, left_side=True, **how)
+    axis = next(i for i, size in enumerate(b.shape) if size != triangle.shape[i])
+    return jax.vmap(lambda b: _substituted(triangle.squeeze(axis), b, **how), axis, axis)(b)
+
+
 def reference(
     a: jax.Array,
     b: jax.Array | None = None,
@@ -94,8 +102,7 @@ def reference(
         good &= ~(on_diagonal(a) & (a == 0)).any((-2, -1), keepdims=True)
     x = jnp.broadcast_to(b, like.shape)
     for triangle, lower, unit in steps:
-        whole = jnp.broadcast_to(triangle, (*like.shape[:-2], *a.shape[-2:]))
-        x = lax.linalg.triangular_solve(whole, x, left_side=True, lower=lower, unit_diagonal=unit)
+        x = _substituted(triangle, x, lower=lower, unit_diagonal=unit)
     return [nan_unless(good, x)]
 
 

@@ -8,20 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_kernels.linalg import scaling
 from pallas_kernels.linalg.routines import exponents, limits
 from pallas_kernels.linalg.routines.arithmetic import abs_squared, times_real
 from pallas_kernels.linalg.routines.entries import all_finite, nan_unless
 from pallas_kernels.linalg.routines.lu import lu
-
-# The sizes of rows that are left as they are, in shares of the largest exponent. Within them an
-# entry has room to grow, and the ratio of two rows is a normal number.
-UNSCALED_ROWS = -5 / 32, 25 / 32
 
 
 def is_odd(swaps: jax.Array) -> jax.Array:
     """Whether a permutation is, given the row with which each row changed places."""
     places = lax.broadcasted_iota(swaps.dtype, swaps.shape, swaps.ndim - 1)
     return (swaps != places).sum(-1, np.int32) & 1 == 1
+
+
+def with_rows_in_range(a: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The matrix, and a column of the exponents that were taken out of its rows."""
+    excess = scaling.row_excess(exponents.largest(a, -1), a.dtype)
+    return times_real(a, scaling.power_of_two(-excess, a.dtype)), excess
 
 
 def by_elimination(
@@ -33,9 +36,8 @@ def by_elimination(
     if a.shape[-1] == 0:
         one = jnp.ones(a.shape[:-2], a.dtype)
         return [one, jnp.zeros_like(one.real)] if logarithm else [one]
-    sizes = exponents.largest(a, -1)
-    excess = sizes - jnp.clip(sizes, *(round(x * np.finfo(a.dtype).maxexp) for x in UNSCALED_ROWS))
-    pivots, swaps = pivots_and_swaps(times_real(a, exponents.power_of_two(-excess, a.dtype)))
+    a, excess = with_rows_in_range(a)
+    pivots, swaps = pivots_and_swaps(a)
     mantissa, exponent = exponents.product(pivots)
     mantissa = jnp.where((pivots == 0).any(-1), 0, jnp.where(is_odd(swaps), -mantissa, mantissa))
     mantissa = nan_unless(all_finite(a)[..., 0, 0], mantissa)

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.linalg.routines.arithmetic import parts, times_real
+from pallas_kernels.linalg.scaling import power_of_two
 
 LONGEST_PRODUCT = 32  # Of mantissas, each of whose sizes is under 3.
 
@@ -31,13 +32,6 @@ def _exponents_in(patterns: jax.Array, dtype: np.dtype) -> jax.Array:
 def largest(x: jax.Array, axis: int) -> jax.Array:
     """The largest exponent along an axis, which is kept."""
     return _exponents_in(_bit_patterns(x).max(axis, keepdims=True), x.dtype)
-
-
-def power_of_two(exponents: jax.Array, dtype: np.dtype) -> jax.Array:
-    """Real and normal. It is made from its bits, because pow and exp2 need not be exact."""
-    info = np.finfo(dtype)
-    field = (exponents + (info.maxexp - 1)).astype(f"int{info.bits}")
-    return lax.bitcast_convert_type(field << info.nmant, info.dtype)
 
 
 def split(x: jax.Array) -> tuple[jax.Array, jax.Array]:

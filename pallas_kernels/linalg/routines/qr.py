@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_kernels.linalg import scaling
 from pallas_kernels.linalg.routines import exponents, limits
 from pallas_kernels.linalg.routines.arithmetic import abs_squared, scale_and_reciprocal, times_real
 from pallas_kernels.linalg.routines.entries import all_finite, nan_unless
@@ -83,12 +84,12 @@ def with_our_conventions(
     Any leading axes are a batch.
     """
     finite, sizes = all_finite(a), exponents.largest(a, -2)
-    scaled = times_real(a, exponents.power_of_two(-sizes, a.dtype))
+    scaled = times_real(a, scaling.power_of_two(-sizes, a.dtype))
     q, r = factorise(scaled, full_matrices=mode == "complete")
     row, column = (lax.broadcasted_iota(np.int32, r.shape, r.ndim - i) for i in (2, 1))
     is_negative = ((row == column) & (r.real < 0)).any(-1, keepdims=True)
     signs = nan_unless(finite, jnp.where(is_negative, -1, 1).astype(r.real.dtype))
-    r = times_real(times_real(r, signs), exponents.power_of_two(sizes, a.dtype))
+    r = times_real(times_real(r, signs), scaling.power_of_two(sizes, a.dtype))
     r = jnp.where(row <= column, r, 0)
     return [r] if mode == "r" else [times_real(q, signs.mT), r]
 

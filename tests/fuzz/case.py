@@ -19,6 +19,7 @@ from tests.fuzz import (
     compare,
     convolution,
     derivatives,
+    direct,
     eigen,
     filtering,
     fusion,
@@ -26,6 +27,7 @@ from tests.fuzz import (
     matrix_functions,
     ndimage,
     signal,
+    singular,
 )
 from tests.fuzz.pool import Outcome
 from tests.fuzz.problem import Context, widen
@@ -33,16 +35,18 @@ from tests.support.helpers import launches, random
 
 # Each family's share of the cases. Those that are slow to compile have less.
 FAMILIES = {
-    "filtering": (filtering.draw, 0.15),
-    "fused_vmap": (fusion.draw, 0.08),
+    "filtering": (filtering.draw, 0.13),
+    "fused_vmap": (fusion.draw, 0.07),
     "signal": (signal.draw, 0.07),
-    "ndimage": (ndimage.draw, 0.12),
-    "grouped conv": (convolution.draw_grouped, 0.16),
+    "ndimage": (ndimage.draw, 0.10),
+    "grouped conv": (convolution.draw_grouped, 0.15),
     "dense conv": (convolution.draw_dense, 0.11),
-    "eigh": (eigen.draw, 0.10),
-    "matrix functions": (matrix_functions.draw, 0.05),
-    "mask_padding": (masking.draw, 0.08),
-    "blocked": (blocked.draw, 0.08),
+    "eigh": (eigen.draw, 0.08),
+    "matrix functions": (matrix_functions.draw, 0.04),
+    "direct linalg": (direct.draw, 0.08),
+    "mask_padding": (masking.draw, 0.05),
+    "singular linalg": (singular.draw, 0.07),
+    "blocked": (blocked.draw, 0.05),
 }
 AUTO_SHARE = 0.12
 # Planned for a GPU of few SMs, a case that the oracle can afford gets a large problem's kernel.
@@ -70,9 +74,10 @@ def _as_list(results):
 
 
 class Case:
-    def __init__(self, seed, implementation=None):
+    def __init__(self, seed, implementation=None, family=None):
         self.rng = rng = np.random.default_rng(seed)
-        self.family = family_of(rng)
+        drawn = family_of(rng)  # In any case, so that naming a seed's own family changes nothing.
+        self.family = family or drawn
         self.x64 = bool(rng.random() < 0.35)
         on_gpu = "auto" if rng.random() < AUTO_SHARE else "pallas"
         self.implementation = implementation or (on_gpu if team.present_device() else "interpret")
@@ -238,11 +243,11 @@ def _briefly(error):
     return f"{type(error).__name__} at {place.filename}:{place.lineno}: {text}"
 
 
-def attempt(seed, implementation=None):
+def attempt(seed, implementation=None, family=None):
     """Yields the case's `Outcome` before it runs, and again after."""
     outcome = Outcome(seed)
     try:
-        case = Case(seed, implementation)
+        case = Case(seed, implementation, family)
         outcome.family, outcome.description = case.family, str(case)
         yield outcome
         outcome.kernels = case.run()

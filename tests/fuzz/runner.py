@@ -23,6 +23,7 @@ def _arguments(argv):
     parser.add_argument("--cases", type=int, default=2000, help="how many (default: 2000)")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--seeds", type=int, nargs="+", help="run only these")
+    parser.add_argument("--family", help="draw every case from this one, as the report names it")
     parser.add_argument(
         "--jobs", type=int, default=min(os.cpu_count(), 16), help="default: the cores, up to 16"
     )
@@ -51,12 +52,12 @@ def _share_the_machine():
         os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 
-def _prepare(implementation):
+def _prepare(implementation, family):
     from pallas_kernels.team import interpreter
     from tests.fuzz import case
 
     interpreter.raise_on_fault = True
-    return functools.partial(case.attempt, implementation=implementation)
+    return functools.partial(case.attempt, implementation=implementation, family=family)
 
 
 def _progress(ended, total, began):
@@ -65,7 +66,7 @@ def _progress(ended, total, began):
     return f"{len(ended) - failed} passed and {failed} failed of {total}, in {seconds:.0f} s"
 
 
-def _summarise(ended):
+def _summarise(ended, options):
     say(f"\n{'family':<18}{'passed':>7}{'failed':>7}{'s each':>8}")
     for family in sorted({outcome.family for outcome in ended}):
         own = [outcome for outcome in ended if outcome.family == family]
@@ -77,7 +78,7 @@ def _summarise(ended):
     for kernel, count in sorted(kernels.items()):
         say(f"{count:>7}  {kernel}")
     if failures := sorted(outcome.seed for outcome in ended if outcome.error):
-        say("\nTo repeat the failures: --seeds", *failures)
+        say("\nTo repeat the failures:", *options, "--seeds", *failures)
 
 
 def main(argv=None):
@@ -86,7 +87,7 @@ def main(argv=None):
     seeds = arguments.seeds or range(first, first + arguments.cases)
     _share_the_machine()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # Still summarises.
-    prepare = functools.partial(_prepare, arguments.implementation)
+    prepare = functools.partial(_prepare, arguments.implementation, arguments.family)
     ended = []
     began = reported = time.monotonic()
     try:
@@ -100,6 +101,6 @@ def main(argv=None):
                 say(_progress(ended, len(seeds), began))
                 reported = time.monotonic()
     finally:
-        _summarise(ended)
+        _summarise(ended, [f"--family {arguments.family!r}"] if arguments.family else [])
         say("\n" + _progress(ended, len(seeds), began))
     return int(any(outcome.error for outcome in ended))

@@ -10,7 +10,7 @@ import scipy.linalg
 
 import jaxgpuops as jgo
 from jaxgpuops import linalg
-from jaxgpuops.linalg.singular import reference
+from jaxgpuops.linalg.eigen import reference
 from tests.support.helpers import random, run
 from tests.support.singular import with_values
 from tests.support.thread_routines import (

@@ -3,7 +3,6 @@
 It takes the matrices and, optionally, their sizes: int32, from 0 to n, of the batch's shape.
 """
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,8 +12,8 @@ import numpy as np
 from jax import lax
 
 from jaxgpuops._core import axes
-from jaxgpuops._core.choice import Implementation, Setting
-from jaxgpuops._core.operation import ForRules, Lax, Operation, Route
+from jaxgpuops._core.choice import Implementation
+from jaxgpuops._core.operation import ForRules, Operation
 from jaxgpuops._core.primitive import define
 from jaxgpuops._core.sharding import shard_like
 from jaxgpuops.linalg import in_threads
@@ -32,13 +31,6 @@ def _result_types(a: Any, *_: Any, vectors: bool, **__: Any) -> list[jax.ShapeDt
 
 def _problem(a: Any, *_: Any, vectors: bool, **__: Any) -> tuple[int, int, np.dtype, bool]:
     return math.prod(a.shape[:-2]), a.shape[-1], np.dtype(a.dtype), vectors
-
-
-def _mind_parts(route: Route, setting: Setting, a: Any, *_: Any, **__: Any) -> Route:
-    """The reference's loop over the parts of a long batch would gather it."""
-    if isinstance(route, Lax):
-        return dataclasses.replace(route, gathers=reference.solves_in_parts(a))
-    return route
 
 
 def _kernel(
@@ -104,7 +96,7 @@ eigendecomposition = define(
         kernel=_kernel,
         jvp=_jvp,
         routine=eigh_operation,
-        reroute=_mind_parts,
+        reroute=reference.mind_parts,
         unsupported=lambda a, *_, **__: plan.unsupported(a.shape[-1]),
         slower=lambda device, *operands, **params: why_slower(
             device, *_problem(*operands, **params)

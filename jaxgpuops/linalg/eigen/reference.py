@@ -1,7 +1,9 @@
 """Eigendecomposition by `lax.linalg.eigh`, with this project's scaling, signs and NaN handling."""
 
+import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxgpuops._core.choice import Setting
+from jaxgpuops._core.operation import Lax, Route
 from jaxgpuops.linalg.eigen.sizes import leading_square, leading_values
 from jaxgpuops.linalg.matrices import hermitian, on_diagonal, with_positive_pivots
 from pallas_kernels.linalg.scaling import power_of_two
@@ -37,7 +41,7 @@ def eigh(
         # The padding's values lie above the spectrum, so they sort last.
         above = 1 + 1.25 * jnp.linalg.matrix_norm(a, keepdims=True)
         a = leading_square(a, sizes, jnp.where(on_diagonal(a), above, 0).astype(a.dtype))
-    v, w = _solve(a)
+    v, w = in_parts(functools.partial(lax.linalg.eigh, symmetrize_input=False), a)
 
     w = leading_values(jnp.where(finite[..., 0], w * up[..., 0], np.nan), sizes)
     if not vectors:
@@ -46,16 +50,24 @@ def eigh(
 
 
 def _part_size(a: Any) -> int:
-    return min(LARGEST_BATCH, MOST_ENTRIES // a.shape[-1] ** 2 or 1)
+    """cuSOLVER's SVD may form full-size factors, even if they are not wanted."""
+    return min(LARGEST_BATCH, MOST_ENTRIES // max(a.shape[-2:]) ** 2 or 1)
 
 
 def solves_in_parts(a: Any) -> bool:
     return isinstance(a.size, int) and a.size > 0 and math.prod(a.shape[:-2]) > _part_size(a)
 
 
-def _solve(a: jax.Array) -> tuple[jax.Array, jax.Array]:
-    solve = functools.partial(lax.linalg.eigh, symmetrize_input=False)
+def in_parts(solve: Callable[[jax.Array], Any], a: jax.Array) -> Any:
+    """`solve(a)`, in as many calls as cuSOLVER needs."""
     if not solves_in_parts(a):
         return solve(a)
-    v, w = lax.map(solve, a.reshape(-1, *a.shape[-2:]), batch_size=_part_size(a))
-    return v.reshape(a.shape), w.reshape(a.shape[:-1])
+    results = lax.map(solve, a.reshape(-1, *a.shape[-2:]), batch_size=_part_size(a))
+    return jax.tree.map(lambda x: x.reshape(*a.shape[:-2], *x.shape[1:]), results)
+
+
+def mind_parts(route: Route, setting: Setting, a: Any, *_: Any, **__: Any) -> Route:
+    """An operation's `reroute`. The loop over the parts of a long batch would gather it."""
+    if isinstance(route, Lax):
+        return dataclasses.replace(route, gathers=solves_in_parts(a))
+    return route

@@ -8,7 +8,6 @@
 A tolerance is real, and has matrix axes of size one. Every derivative starts from `decomposition`.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,11 +17,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgpuops._core import rule_primitive
-from jaxgpuops._core.choice import Implementation, Setting
-from jaxgpuops._core.operation import ForRules, Lax, Route
+from jaxgpuops._core.choice import Implementation
+from jaxgpuops._core.operation import ForRules
 from jaxgpuops._core.sharding import call_with_auto_axes, shard_batch_like
 from jaxgpuops.fusion.tangents import DERIVATIVE
 from jaxgpuops.linalg import in_threads, linearised
+from jaxgpuops.linalg.eigen.reference import mind_parts
 from jaxgpuops.linalg.eigen.undefined import unless_disturbed
 from jaxgpuops.linalg.operation import batch_shape, define
 from jaxgpuops.linalg.singular import (
@@ -169,20 +169,13 @@ def _smooth_jvp(
     return _smooth_derivative(f, primals, tangents, tuple(params.items()), implementation)
 
 
-def _mind_parts(route: Route, setting: Setting, a: Any, *_: Any, **__: Any) -> Route:
-    """The reference's loop over the parts of a long batch would gather it."""
-    if isinstance(route, Lax):
-        return dataclasses.replace(route, gathers=reference.solves_in_parts(a))
-    return route
-
-
 decomposition = define(
     "svd",
     result_types=shapes.svd,
     reference=reference.svd,
     routine=in_thread.svd,
     jvp=_svd_jvp,
-    reroute=_mind_parts,
+    reroute=mind_parts,
 )
 polar_decomposition = define(
     "polar",
@@ -190,7 +183,7 @@ polar_decomposition = define(
     reference=reference.polar,
     routine=in_thread.polar,
     jvp=functools.partial(_smooth_jvp, smooth.polar),
-    reroute=_mind_parts,
+    reroute=mind_parts,
 )
 pseudo_inverse = define(
     "pinv",
@@ -198,7 +191,7 @@ pseudo_inverse = define(
     reference=reference.pinv,
     routine=in_thread.pinv,
     jvp=functools.partial(_smooth_jvp, smooth.pinv),
-    reroute=_mind_parts,
+    reroute=mind_parts,
 )
 least_squares = define(
     "lstsq",
@@ -206,5 +199,5 @@ least_squares = define(
     reference=reference.lstsq,
     routine=in_thread.lstsq,
     jvp=functools.partial(_smooth_jvp, smooth.lstsq),
-    reroute=_mind_parts,
+    reroute=mind_parts,
 )

@@ -1,7 +1,6 @@
 """The operations by `lax.linalg.svd`, with this project's scaling, signs and NaN handling."""
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -9,28 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgpuops.linalg.eigen.reference import LARGEST_BATCH, MOST_ENTRIES
+from jaxgpuops.linalg.eigen.reference import in_parts
 from jaxgpuops.linalg.matrices import adjoint, hermitian, is_largest, on_diagonal, product
 from jaxgpuops.linalg.singular import shapes
 from pallas_kernels.linalg import scaling
 from pallas_kernels.linalg.routines.arithmetic import abs_squared, times_real
 
 
-def _part_size(a: Any) -> int:
-    """cuSOLVER may form full-size factors, even if they are not wanted."""
-    return min(LARGEST_BATCH, MOST_ENTRIES // max(a.shape[-2:]) ** 2 or 1)
-
-
-def solves_in_parts(a: Any) -> bool:
-    return isinstance(a.size, int) and a.size > 0 and math.prod(a.shape[:-2]) > _part_size(a)
-
-
 def _solve(a: jax.Array, full_matrices: bool, vectors: bool) -> Any:
     solve = functools.partial(lax.linalg.svd, full_matrices=full_matrices, compute_uv=vectors)
-    if not solves_in_parts(a):
-        return solve(a)
-    results = lax.map(solve, a.reshape(-1, *a.shape[-2:]), batch_size=_part_size(a))
-    return jax.tree.map(lambda x: x.reshape(*a.shape[:-2], *x.shape[1:]), results)
+    return in_parts(solve, a)
 
 
 def _scale_and_reciprocal(x: jax.Array, axes: Any) -> tuple[jax.Array, jax.Array]:

@@ -29,17 +29,17 @@ _KERNELS = {
     "solve": _Kernels(solve.plan, solve.launch, (14, 10, 10, 7), 900),
     "determinant": _Kernels(determinant.plan, determinant.launch, (14, 10, 10, 7), 900),
     "qr": _Kernels(qr.plan, qr.launch, (12, 8, 8, 6)),
-    "svd": _Kernels(svd.plan, svd.launch, (10, 7, 7, 5)),
-    "polar": _Kernels(products.plan, products.polar, (10, 7, 7, 5)),
-    "pinv": _Kernels(products.plan, products.pinv, (10, 7, 7, 5)),
+    "svd": _Kernels(svd.plan, svd.launch, (10, 7, 6, 4)),
+    "polar": _Kernels(products.plan, products.polar, (10, 7, 6, 4)),
+    "pinv": _Kernels(products.plan, products.pinv, (10, 7, 6, 4)),
     # Its routine holds only a few rows at a time.
-    "lstsq": _Kernels(least_squares.plan, least_squares.launch, (10, 7, 7, 5), 8192),
+    "lstsq": _Kernels(least_squares.plan, least_squares.launch, (10, 7, 6, 4), 8192),
     "generalised_eigh": _Kernels(generalised.plan, generalised.launch, (11, 8, 8, 6), 1200),
 }
 _TYPES = "float32", "float64", "complex64", "complex128"
 
 
-def _square_side(name: str, a: Any, params: dict[str, Any]) -> int:
+def square_side(name: str, a: Any, params: dict[str, Any]) -> int:
     """Of the largest square result, if that may be larger than the matrix."""
     m, n = a.shape[-2:]
     if name == "polar":
@@ -52,7 +52,7 @@ def _square_side(name: str, a: Any, params: dict[str, Any]) -> int:
 def suits_thread(name: str, a: Any, *others: Any, **params: Any) -> bool:
     """Of one matrix of each operand. The batch has no say, so it can't change a result's bits."""
     kernels = _KERNELS[name]
-    side = a.shape[0] if name == "solve" and not others else _square_side(name, a, params)
+    side = a.shape[0] if name == "solve" and not others else square_side(name, a, params)
     return (
         min(a.shape) <= kernels.thread_orders[_TYPES.index(a.dtype.name)]
         and sum(x.size for x in (a, *others)) * a.dtype.itemsize <= kernels.thread_bytes
@@ -68,12 +68,8 @@ def unsupported(name: str, a: Any, *others: Any, **params: Any) -> str | None:
             f"a is {m} x {n}, and the kernels take matrices up to {most} x {most}, or longer ones "
             f"of up to {LARGEST_LONG_MATRIX_BYTES // team.KIB} KiB"
         )
-    if (side := _square_side(name, a, params)) > LARGEST_SQUARE_FACTOR:
+    if (side := square_side(name, a, params)) > LARGEST_SQUARE_FACTOR:
         return f"a factor is {side} x {side}, and the kernels form up to {LARGEST_SQUARE_FACTOR}"
-    return None
-
-
-def why_slower(name: str, device: team.Device, *operands: Any, **params: Any) -> str | None:
     return None
 
 

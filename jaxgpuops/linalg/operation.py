@@ -19,6 +19,7 @@ from jaxgpuops._core.operation import ForRules, Operation
 from jaxgpuops.fusion import fit, jaxprs
 from jaxgpuops.fusion.sample import Layout, SampleFunction
 from jaxgpuops.linalg import kernels
+from jaxgpuops.linalg.slower import why_slower
 from pallas_kernels import team
 from pallas_kernels.fusion import kernel as thread_kernel
 from pallas_kernels.fusion import plan as thread_plan
@@ -108,7 +109,7 @@ def define(
             transpose=transpose,
             routine=_for_each_matrix(routine),
             unsupported=functools.partial(kernels.unsupported, name),
-            slower=functools.partial(kernels.why_slower, name),
+            slower=functools.partial(why_slower, name),
             **more,
         )
     )

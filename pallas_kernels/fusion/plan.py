@@ -18,7 +18,7 @@ from pallas_kernels.fusion.problem import Batched, Problem
 TEAM_SIZE = team.WARPGROUP_SIZE
 SUMMING_THREADS = 2**17  # Enough to fill a GPU. More would only write more partial sums.
 LEAST_TURNS = 8  # Of a thread with no group, so that the partial sums stay far under the operands.
-LEAST_STAGED_OPERAND_BYTES = 128
+LEAST_STAGED_OPERAND_BYTES = 96
 
 
 @dataclasses.dataclass(frozen=True)

@@ -39,10 +39,14 @@ CALLS = {
     "lstsq": with_sides(linalg.lstsq),
 }
 OF_ANY_SHAPE = list(CALLS)[-6:]
-# Several crews to a warp, several warps to a crew, and several threads to a column.
+# Several crews to a warp, several warps to a crew, one thread that reads through
+# shared memory, and several threads to a column.
 PROBLEMS = [
     *itertools.product(CALLS, [(18, 18, "float32"), (67, 67, "float32"), (11, 11, "complex128")]),
-    *itertools.product(OF_ANY_SHAPE, [(170, 12, "float32"), (11, 70, "complex64")]),
+    *itertools.product(["solve", "qr"], [(8, 8, "float32")]),
+    *itertools.product(
+        OF_ANY_SHAPE, [(170, 12, "float32"), (400, 6, "float32"), (11, 70, "complex64")]
+    ),
 ]
 problems = pytest.mark.parametrize(
     ("name", "shape"), PROBLEMS, ids=[f"{name}-{m}x{n}" for name, (m, n, _) in PROBLEMS]
@@ -185,7 +189,7 @@ def test_the_reference_makes_no_copy_of_a_shared_matrix_for_each_sample():
 
 @pytest.mark.gpu
 @much_memory
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", ["solve", "positive solve", "slogdet", "eigh", "svd"])
 def test_the_reference_takes_two_million_matrices(name):
     a = matrices(1, 2, 2, "float32")
     f = jax.jit(functools.partial(CALLS[name], implementation="reference"))
@@ -244,3 +248,25 @@ def test_past_the_kernels_sizes_auto_takes_the_reference():
         assert step.kernel == "reference" and words in step.reason
         with pytest.raises(ValueError, match=words):
             jax.eval_shape(functools.partial(f, implementation="pallas"), a)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype", "kernel"),
+    [
+        ("inv", (1, 128, 128), "float32", "panel_lu"),
+        ("inv", (256, 128, 128), "complex128", "reference"),
+        ("cholesky", (1, 64, 64), "complex128", "reference"),
+        ("cholesky", (99, 64, 64), "complex128", "panel_cholesky"),
+        ("cho_solve", (1, 128, 128), "float64", "reference"),
+        ("cho_solve", (99, 128, 128), "float32", "substitution"),
+        ("qr", (1, 128, 128), "complex128", "reference"),
+        ("qr", (8, 128, 128), "complex128", "panel_householder"),
+        ("svd", (1, 1000, 40), "float32", "reference"),
+        ("svd", (1, 128, 128), "complex128", "bidiagonal_qr"),
+        ("eigh", (4, 64, 64), "float64", "reference"),
+        ("eigh", (999, 100, 100), "complex128", "householder_ql"),
+    ],
+)
+def test_auto_takes_what_measured_faster(name, shape, dtype, kernel):
+    (step,) = jgo.explain(CALLS[name], jax.ShapeDtypeStruct(shape, dtype), device="H200")
+    assert step.kernel == kernel

@@ -131,15 +131,18 @@ def test_a_tiny_gradient_is_one_more_kernel(name):
 @pytest.mark.quick("interpret-cho_solve")
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_inside_fused_vmap(name, kernel_implementation):
-    def of_one(a, s):
-        return FUNCTIONS[name](a[None], s)
+    def of_one(a, s, **how):
+        return FUNCTIONS[name](a[None], s, **how)
+
+    def by_vmap(*given, **how):
+        return jax.vmap(functools.partial(of_one, **how), (0, None))(*given)
 
     def f(*given, **how):
         return with_gradients(jgo.fused_vmap(of_one, (0, None), **how))(*given)
 
     given = operands(4 if name == "det" else 3, "float32")
     found = run(f, *given, implementation=kernel_implementation)
-    assert_all_close(found, run(f, *given, implementation="reference"))
+    assert_all_close(found, run(with_gradients(by_vmap), *given, implementation="reference"))
 
 
 @pytest.mark.quick("shared b-explicit-reference")

@@ -1,6 +1,6 @@
 """A v = w B v, as the ordinary problem of X A Xᴴ, where X is the inverse of B's Cholesky factor.
 
-One kernel does it all. The reference, and matrices that are too large for that kernel, take the
+One primitive does it all. The reference, and matrices that are too large for its kernels, take the
 steps one by one. The operands are A, B and optionally the sizes, with two more axes of size one.
 """
 
@@ -22,7 +22,10 @@ from jaxgpuops.linalg.eigen import generalised_derivative
 from jaxgpuops.linalg.eigen.primitive import eigendecomposition
 from jaxgpuops.linalg.eigen.sizes import leading_square
 from jaxgpuops.linalg.matrices import adjoint, hermitian, on_diagonal, product, with_positive_pivots
+from pallas_kernels import team
 from pallas_kernels.linalg.routines.generalised_eigh import generalised_eigh_operation
+
+LARGEST_PAIR_BYTES = 210 * team.KIB  # Past shared memory, cuBLAS reduces the problem faster.
 
 
 def _sizes_in(operands: Sequence[jax.Array]) -> jax.Array | None:
@@ -102,10 +105,17 @@ def _too_large(params: tuple[tuple[str, Any], ...], *operands: jax.Array) -> lis
 _too_large.defjvp(lambda params, primals, tangents: _jvp(primals, tangents, **dict(params)))
 
 
+def _pair_bytes(a: jax.Array) -> int:
+    return 2 * a.shape[-1] ** 2 * a.dtype.itemsize
+
+
 def _decompose(
     *operands: jax.Array, implementation: Implementation, **params: Any
 ) -> list[jax.Array]:
-    if can_launch(operands) and kernels.unsupported("generalised_eigh", *operands, **params):
+    if can_launch(operands) and (
+        kernels.unsupported("generalised_eigh", *operands, **params)
+        or (implementation == "auto" and _pair_bytes(operands[0]) > LARGEST_PAIR_BYTES)
+    ):
         return _too_large((*params.items(), ("implementation", implementation)), *operands)
     return _decomposing(*operands, implementation=implementation, **params)
 

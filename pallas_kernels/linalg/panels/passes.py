@@ -17,7 +17,6 @@ from pallas_kernels.linalg.panels.plan import power_of_two_above
 from pallas_kernels.team import Value
 
 LONG_COLUMN_BYTES = 192
-SINGLE_RUN, PANEL_RUN = 4, 2
 
 
 class Column(NamedTuple):
@@ -42,11 +41,9 @@ def lanes_for(crew: Crew, rows: int, columns: int) -> int:
     return min(max(power_of_two_above(lanes + 1) // 2, team.BANK_CHUNKS), team.WARP_SIZE)
 
 
-def blocks_at_once(crew: Crew, length: int, vectors: int) -> int:
-    """In an update. An SM holds few large matrices, and so has few warps to hide a load's wait."""
-    if length * crew.dtype.itemsize < LONG_COLUMN_BYTES:
-        return 1
-    return SINGLE_RUN if vectors == 1 else PANEL_RUN
+def blocks_at_once(crew: Crew, length: int) -> int:
+    """In an update by one vector. With large matrices an SM has few warps to hide a load's wait."""
+    return 4 if length * crew.dtype.itemsize >= LONG_COLUMN_BYTES else 1
 
 
 def each_column(
@@ -97,5 +94,5 @@ def update(
         block, own = panel.load(top, 0, rows, count), matrix.load(top, column.index, rows)
         matrix.store(top, column.index, member.add_products(own, block, factors, terms))
 
-    longest = blocks_at_once(crew, matrix.rows, count) if column.lanes == 1 else 1
+    longest = blocks_at_once(crew, matrix.rows) if column.lanes == count == 1 else 1
     crew.in_runs(column.blocks(crew, start, stop), longest, add, None)

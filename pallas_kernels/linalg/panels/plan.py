@@ -35,9 +35,9 @@ def crew_size(rows: int, columns: int, dtype: np.dtype) -> int:
     """From the shape and the type alone, since it sets the order of sums."""
     rows, columns = padded(rows, dtype), padded(columns, dtype)
     # Small crews waste less on each step's fixed work, while an SM holds enough of them.
-    wanted = max(
-        columns / (2.5 if columns <= 64 else 2), rows / (8 if rows <= 160 else 4), SMALLEST_CREW
-    )
+    columns_each = 2.5 if columns <= 64 else 2
+    rows_each = 16 if columns <= 8 else 8 if rows <= 160 else 4
+    wanted = max(columns / columns_each, rows / rows_each, SMALLEST_CREW)
     if wanted > team.WARP_SIZE and min(rows, columns) > 96:
         wanted = max(wanted, columns)  # So few fit in an SM that each needs more warps.
     return min(power_of_two_above(math.ceil(wanted)), LARGEST_CREW)
@@ -85,8 +85,12 @@ class Plan:
     teams_in_flight: int | None = None
 
     @property
+    def uses_workspace(self) -> bool:
+        return any(array.in_workspace for array in self.arrays.values())
+
+    @property
     def reason(self) -> str:
-        if any(array.in_workspace for array in self.arrays.values()):
+        if self.uses_workspace:
             return "a problem is too large for shared memory"
         return "a problem fits in shared memory, but not in one thread's registers"
 
@@ -115,6 +119,9 @@ class Plan:
     def resident_crews(self, device: team.Device) -> int:
         """On one SM."""
         return self.slots * team.resident_teams(self.policy, device, REGISTERS)
+
+    def fills_an_sm(self, device: team.Device) -> bool:
+        return self.resident_crews(device) == 1
 
     def __str__(self) -> str:
         return f"{self.policy}, {self.crew_size} threads a matrix"

@@ -49,7 +49,7 @@ def _reflect_rows(crew: Crew, a: Matrix, v: Matrix, tau: Value, k: Value) -> Non
 
         zeros = member.zeros(count, crew.dtype)
         factors = member.loop(first, a.columns, side, multiply, zeros) * -tau
-        longest = passes.blocks_at_once(crew, a.columns, 1)
+        longest = passes.blocks_at_once(crew, a.columns)
         crew.in_runs((first, a.columns, side), longest, update, None)
 
     crew.each_own(team.divide(k + 1, count)[0], a.rows // count, reflect)

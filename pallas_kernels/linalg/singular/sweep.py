@@ -21,7 +21,7 @@ from pallas_kernels.team import Member, Value
 Pair = tuple[Value, Value]
 # From a chain's state and the next row: its state, the finished pair, and the left and right turn.
 Link = Callable[[State, Pair], tuple[State, Pair, tuple[Pair, Pair]]]
-ROTATING_THREADS = 64  # Each further warp repeats the chain, for less and less gain.
+ROTATING_THREADS = 128  # Each warp repeats the chain, and an SM runs four at once.
 LONG_CHAIN, ROWS_AT_ONCE = 40, 4  # From here too few warps share an SM to fill each other's waits.
 
 

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -34,6 +35,28 @@ def in_decomposable_type(name: str, a: jax.Array) -> jax.Array:
             f"{name} has dtype {a.dtype}, which is too coarse to decompose; convert it to float32."
         )
     return a
+
+
+def as_system(
+    name: str, a: Any, b: Any, check: Callable[[str, Any], jax.Array]
+) -> tuple[jax.Array, jax.Array, bool]:
+    """The checked matrices and the right sides, alike in type and rank; and if `b` is a vector."""
+    a, b = as_array(name, a), as_array("b", b)
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.result_type(a, b)
+    a, columns = check(name, a.astype(dtype)), b[:, None] if b.ndim == 1 else b
+    given, m = f"b has shape {b.shape} and {name} has shape {a.shape}", a.shape[-2]
+    if b.ndim == 0 or columns.shape[-2] != m:
+        raise ValueError(
+            f"{given}; pass right sides of shape ({m},) or (..., {m}, k). A batch of vectors is "
+            "b[..., None]."
+        )
+    batches = zip(a.shape[-3::-1], columns.shape[-3::-1], strict=False)
+    if any(i != j and 1 not in (i, j) for i, j in batches):
+        raise ValueError(f"{given}; pass batches that broadcast.")
+    ndim = max(a.ndim, columns.ndim)
+    a, columns = (jnp.expand_dims(x, tuple(range(ndim - x.ndim))) for x in (a, columns))
+    return a, columns.astype(a.dtype), b.ndim == 1
 
 
 def over_batch(name: str, x: jax.Array, batch: tuple[int, ...]) -> jax.Array:

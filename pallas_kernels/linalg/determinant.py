@@ -63,12 +63,8 @@ def _determinant(crew: Crew, n: int) -> tuple[Value, Value]:
 
 
 def _whole(crew: Crew, mantissa: Value, exponent: Value) -> Value:
-    """In two steps, so that each factor is a normal number."""
-    most = np.finfo(crew.real_type).maxexp - 2
-    half = jnp.clip(exponent >> 1, -most, most)
-    for part in half, jnp.clip(exponent - half, -most, most):
-        mantissa = mantissa * scaling.power_of_two(part, crew.real_type)
-    return mantissa
+    first, second = scaling.powers_of_two(exponent, crew.dtype)
+    return mantissa * first * second
 
 
 def _sign_and_logarithm(crew: Crew, mantissa: Value, exponent: Value) -> list[Value]:

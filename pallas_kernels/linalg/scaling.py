@@ -59,6 +59,13 @@ def power_of_two(exponent: Value, dtype: np.dtype) -> Value:
     return lax.bitcast_convert_type(field << int(info.nmant), info.dtype)
 
 
+def powers_of_two(exponent: Value, dtype: np.dtype) -> tuple[Value, Value]:
+    """Two normal factors of any power, which reach from a number near one to infinity or zero."""
+    reach = -2 * int(np.finfo(dtype).minexp)
+    exponent = jnp.clip(exponent, -reach, reach)
+    return power_of_two(exponent >> 1, dtype), power_of_two(exponent - (exponent >> 1), dtype)
+
+
 def signs_differ(a: Value, b: Value) -> Value:
     """1 or 0, by the sign bits."""
     return ((_bits(a) ^ _bits(b)) < 0).astype(np.int32)

@@ -270,3 +270,36 @@ def test_past_the_kernels_sizes_auto_takes_the_reference():
 def test_auto_takes_what_measured_faster(name, shape, dtype, kernel):
     (step,) = jgo.explain(CALLS[name], jax.ShapeDtypeStruct(shape, dtype), device="H200")
     assert step.kernel == kernel
+
+
+@pytest.mark.exhaustive
+def test_results_that_are_in_range_where_the_largest_value_is_not(implementation):
+    unit = np.eye(16) + 0.5
+    a, call = np.float32(unit * 1e38), functools.partial(run, implementation=implementation)
+    x, _, rank, s = call(linalg.lstsq, a, a[0])
+    assert rank == 16 and s[0] == np.inf
+    np.testing.assert_allclose(x, np.eye(16)[0], atol=1e-5)
+    np.testing.assert_allclose(call(linalg.polar, a)[1] / 1e38, unit, atol=1e-5)
+
+
+@pytest.mark.exhaustive
+def test_a_polar_factor_whose_small_values_the_solver_loses_has_no_false_gradient(implementation):
+    rng = np.random.default_rng(1)
+    grades = np.geomspace(np.repeat([1e-8, 1e-3], 10), 1, 16, axis=1)[:, None]
+    a, weights = (
+        np.float32(rng.normal(size=(20, 16, 16)) * grades),
+        random(rng, (1, 16, 16), "float32"),
+    )
+
+    def gradient(a, **how):
+        return jax.grad(lambda a: (linalg.polar(a, **how)[0] * weights.astype(a.dtype)).sum())(a)
+
+    exact = run(gradient, hard.widened(a), implementation="reference")
+    errors = abs(run(gradient, a, implementation=implementation) - exact).max((1, 2))
+    errors /= abs(exact).max((1, 2))
+    assert not (errors > 0.3).any() and (errors[10:] < 0.01).all()
+
+
+def test_lstsq_promotes_types_as_jax_does():
+    a, b = np.ones((3, 2), np.float32), np.ones(3, np.int64)
+    assert jax.eval_shape(linalg.lstsq, a, b)[0].dtype == np.float32

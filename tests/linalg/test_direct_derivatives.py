@@ -145,7 +145,7 @@ def test_inside_fused_vmap(name, kernel_implementation):
     assert_all_close(found, run(with_gradients(by_vmap), *given, implementation="reference"))
 
 
-@pytest.mark.quick("shared b-explicit-reference")
+@pytest.mark.quick("shared a-auto-reference", "shared b-explicit-reference")
 @pytest.mark.parametrize("how", ["reference", "interpret"])
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("name", ["shared a", "shared b", "det", "eigh"])

@@ -134,7 +134,7 @@ A = np.ones((4, 3, 2), np.float32)
 @pytest.mark.parametrize(
     ("call", "kind", "message"),
     [
-        (lambda: linalg.lstsq(A, A[..., 0]), ValueError, r"pass b\[..., None\]"),
+        (lambda: linalg.lstsq(A, A[..., 0]), ValueError, r"vectors is b\[..., None\]"),
         (lambda: linalg.lstsq(A, A[:3]), ValueError, r"b has shape \(3, 3, 2\)"),
         (lambda: linalg.lstsq(A, 1.0), ValueError, r"b has shape \(\)"),
         (lambda: linalg.lstsq(A, A, [1, 2]), ValueError, r"rcond has shape \(2,\)"),

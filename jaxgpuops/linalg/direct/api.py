@@ -4,15 +4,14 @@ import reprlib
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxgpuops._core import eager
-from jaxgpuops._core.arguments import as_array, check_choice, is_readable
+from jaxgpuops._core.arguments import check_choice, is_readable
 from jaxgpuops._core.choice import Implementation, check_implementation
 from jaxgpuops._core.compat import QRResult, SlogdetResult
 from jaxgpuops._core.sharding import call_with_auto_axes
-from jaxgpuops.linalg.arguments import as_flag, as_matrices, as_square_matrices
+from jaxgpuops.linalg.arguments import as_flag, as_matrices, as_square_matrices, as_system
 from jaxgpuops.linalg.direct.cholesky import factorising
 from jaxgpuops.linalg.direct.determinant import determining
 from jaxgpuops.linalg.direct.qr import orthogonalising, reflections
@@ -181,25 +180,9 @@ def _solve(
     name: str, a: Any, b: Any, structure: str, implementation: Implementation, **how: bool
 ) -> jax.Array:
     check_implementation(implementation)
-    a, b = as_array(name, a), as_array("b", b)
-    with jax.numpy_dtype_promotion("standard"):
-        dtype = jnp.result_type(a, b)
-    a = as_square_matrices(name, a.astype(dtype))
-    columns = b[:, None] if b.ndim == 1 else b
-    if b.ndim == 0 or columns.shape[-2] != a.shape[-1]:
-        raise ValueError(
-            f"b has shape {b.shape} and {name} has shape {a.shape}; pass right sides of shape "
-            f"({a.shape[-1]},) or (..., {a.shape[-1]}, k). A batch of vectors is b[..., None]."
-        )
-    batches = zip(a.shape[-3::-1], columns.shape[-3::-1], strict=False)
-    if any(i != j and 1 not in (i, j) for i, j in batches):
-        raise ValueError(
-            f"b has shape {b.shape} and {name} has shape {a.shape}; pass batches that broadcast."
-        )
-    ndim = max(a.ndim, columns.ndim)
-    a, columns = (jnp.expand_dims(x, tuple(range(ndim - x.ndim))) for x in (a, columns))
-    x = solved(a, columns.astype(a.dtype), structure, implementation, **how)
-    return x[..., 0] if b.ndim == 1 else x
+    a, b, is_vector = as_system(name, a, b, as_square_matrices)
+    x = solved(a, b, structure, implementation, **how)
+    return x[..., 0] if is_vector else x
 
 
 @eager.cached(a=eager.array)

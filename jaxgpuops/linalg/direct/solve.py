@@ -5,6 +5,7 @@ M comes from `a` by the structure: "general", "positive" (the mean of both trian
 is then `transposed` and `conjugated`.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgpuops._core import rule_primitive
-from jaxgpuops._core.choice import Implementation
+from jaxgpuops._core.choice import Implementation, Setting
+from jaxgpuops._core.operation import Lax, Route
 from jaxgpuops.linalg import operation
 from jaxgpuops.linalg.direct.rules import Tangents, lower_part, upper_part
 from jaxgpuops.linalg.matrices import adjoint, hermitian, on_diagonal, product
@@ -168,6 +170,13 @@ def _transpose(
     return [None, whole.sum(shared, keepdims=True) if shared else whole]
 
 
+def _mind_shared(route: Route, setting: Setting, a: Any, *b: Any, **_: Any) -> Route:
+    """The compiler would gather the samples that the reference makes into right sides."""
+    if isinstance(route, Lax):
+        return dataclasses.replace(route, gathers=a.shape[:-2] != operation.batch_shape([a, *b]))
+    return route
+
+
 solving = operation.define(
     "solve",
     result_types=_result_types,
@@ -175,4 +184,5 @@ solving = operation.define(
     routine=solve_operation,
     jvp=_jvp,
     transpose=_transpose,
+    reroute=_mind_shared,
 )

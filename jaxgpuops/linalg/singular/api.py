@@ -4,7 +4,6 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jaxgpuops._core import eager
 from jaxgpuops._core.arguments import as_array, as_result_type, check_choice
@@ -17,7 +16,7 @@ from jaxgpuops.linalg.arguments import (
     as_matrices,
     as_relative_gap,
     as_subset,
-    in_decomposable_type,
+    as_system,
     over_batch,
 )
 from jaxgpuops.linalg.singular import primitives, shapes
@@ -182,7 +181,10 @@ def pinv(
     if _as_hermitian(hermitian, a):
         a = matrices.hermitian(a, None)
     name, given = ("rtol", rtol) if rcond is None else ("rcond", rcond)
-    rtol = _as_tolerance(name, 10 * _rounding(a) if given is None else given, a, a.shape[:-2])
+    rtol = as_array(name, 10 * _rounding(a) if given is None else given)
+    if a.ndim == 2:  # One matrix may have several.
+        a = jnp.broadcast_to(a, (*rtol.shape, *a.shape))
+    rtol = _as_tolerance(name, rtol, a, a.shape[:-2])
     return primitives.pseudo_inverse(a, rtol, implementation=implementation)[0]
 
 
@@ -215,9 +217,7 @@ def lstsq(
     """
     check_implementation(implementation)
     numpy_resid = as_flag("numpy_resid", numpy_resid)
-    a, b = as_matrices("a", a), in_decomposable_type("b", as_array("b", b))
-    is_vector = b.ndim == 1
-    a, b = _as_system(a, b)
+    a, b, is_vector = as_system("a", a, b, as_matrices)
     batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     cutoff = _as_tolerance("rcond", _rounding(a) if rcond is None else rcond, a, batch)
     if rcond is not None:
@@ -257,26 +257,6 @@ def _as_tolerance(name: str, value: Any, a: jax.Array, batch: tuple[int, ...]) -
     if jnp.iscomplexobj(tolerance):
         raise TypeError(f"{name} has dtype {tolerance.dtype}; pass real numbers.")
     return over_batch(name, tolerance.astype(jnp.finfo(a.dtype).dtype), batch)[..., None, None]
-
-
-def _as_system(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Matrices of one type and with as many axes."""
-    columns = b[:, None] if b.ndim == 1 else b
-    pairs = zip(a.shape[-3::-1], columns.shape[-3::-1], strict=False)
-    if (
-        not b.ndim
-        or columns.shape[-2] != a.shape[-2]
-        or any(i != j and 1 not in (i, j) for i, j in pairs)
-    ):
-        m = a.shape[-2]
-        raise ValueError(
-            f"b has shape {b.shape} and a has shape {a.shape}; pass one vector of shape ({m},), or "
-            f"matrices of shape (..., {m}, k) whose batch broadcasts with a's. For a vector to "
-            "each matrix, pass b[..., None]."
-        )
-    dtype, ndim = np.promote_types(a.dtype, b.dtype), max(a.ndim, columns.ndim)
-    a, b = (jnp.expand_dims(x.astype(dtype), tuple(range(ndim - x.ndim))) for x in (a, columns))
-    return a, b
 
 
 def _has_numpy_residuals(a: jax.Array, rank: jax.Array) -> bool:

@@ -3,11 +3,14 @@
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxgpuops.linalg.eigen import ties
-from jaxgpuops.linalg.matrices import adjoint, on_diagonal
+from jaxgpuops.linalg.matrices import adjoint, on_diagonal, product
 from pallas_kernels.linalg.routines.arithmetic import abs_squared
+
+LARGEST_TURN = 1 / 16  # By which the solver may have missed a pair of vectors.
 
 
 class Factors(NamedTuple):
@@ -34,10 +37,19 @@ def tied_pairs(a: jax.Array, factors: Factors) -> jax.Array:
     return ties.in_runs(_estimates(a, factors).overlaps())
 
 
+def _unresolved_pairs(a: jax.Array, factors: Factors) -> jax.Array:
+    """Those that are still coupled. A solver may lose small values that the entries do fix."""
+    s, a = ties.near_one(factors.s, lax.stop_gradient(a))
+    left = product(adjoint(factors.u), product(a, factors.v))
+    sums = jnp.abs(s[..., :, None] + s[..., None, :])
+    return jnp.abs(left - adjoint(left)) > LARGEST_TURN * sums
+
+
 def vanishing_sums(a: jax.Array, factors: Factors, proper: bool) -> jax.Array:
     """Marks each value that adds up to zero with another, or with itself unless `proper`."""
     found = _estimates(a, factors)
     # Rounding in any of the directions that the vectors leave out lifts a zero value.
     spread = (abs(a.shape[-2] - a.shape[-1]) + 1) ** 0.5
     sums = found._replace(quotient_errors=found.quotient_errors * spread).overlaps(-1)
+    sums |= _unresolved_pairs(a, factors)
     return (sums & ~on_diagonal(sums) if proper else sums).any(-1)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.linalg.routines.arithmetic import parts, times_real
-from pallas_kernels.linalg.scaling import power_of_two
+from pallas_kernels.linalg.scaling import power_of_two, powers_of_two
 
 LONGEST_PRODUCT = 32  # Of mantissas, each of whose sizes is under 3.
 
@@ -40,12 +40,7 @@ def split(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def joined(mantissas: jax.Array, exponents: jax.Array) -> jax.Array:
-    """In two steps, which reach from a mantissa near one to infinity or zero."""
-    reach = -np.finfo(mantissas.dtype).minexp
-    exponents = jnp.clip(exponents, -2 * reach, 2 * reach)
-    for step in (exponents >> 1, exponents - (exponents >> 1)):
-        mantissas = times_real(mantissas, power_of_two(step, mantissas.dtype))
-    return mantissas
+    return functools.reduce(times_real, powers_of_two(exponents, mantissas.dtype), mantissas)
 
 
 def product(x: jax.Array) -> tuple[jax.Array, jax.Array]:

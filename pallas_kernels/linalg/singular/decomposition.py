@@ -48,12 +48,13 @@ def stored_values(crew: Crew) -> Matrix:
 
 @dataclasses.dataclass(frozen=True)
 class Decomposition:
-    """A = U diag(values * signs) Vᴴ, in no order. "order" lists the columns from the largest."""
+    """A = scale U diag(values * signs) Vᴴ. "order" lists the columns from the largest value."""
 
     crew: Crew
     count: int  # Of values.
     is_wide: bool
     good: Value
+    scale: Value  # Kept apart, since a value may overflow where a solution does not.
     values: Value  # At the thread's `own_rows`, and in `stored_values`. They are zero past `count`.
     signs: Value
     places: Value  # Of those values, in descending order.
@@ -73,7 +74,7 @@ class Decomposition:
 
     def write_values(self, result: Buffer, start: Value) -> None:
         wanted = self.crew.live & (self.crew.own_rows(stored_values(self.crew).rows) < self.count)
-        values = moving.nan_unless(self.good, self.values)
+        values = moving.nan_unless(self.good, self.values * self.scale)
         self.crew.member.store(result, start, values, wanted, offsets=self.places)
 
 
@@ -123,9 +124,9 @@ def decompose(
     signs = moving.signs(crew, is_negative)
     # What the sweeps add to a zero is no part of the matrix.
     is_zero = jnp.abs(diagonal) <= 8 * sweep.least_entry(crew.real_type)
-    values = jnp.where(is_zero, np.zeros((), crew.real_type), diagonal * signs * scale)
+    values = jnp.where(is_zero, np.zeros((), crew.real_type), diagonal * signs)
     stored.set(rows, VALUES, values, rows < stored.rows)
     stored.set(rows, SIGNS, signs, rows < stored.rows)
     crew["order"].set(places, 0, rows, rows < n)
     crew.barrier()
-    return Decomposition(crew, n, is_wide, good, values, signs, places, right_is_improper)
+    return Decomposition(crew, n, is_wide, good, scale, values, signs, places, right_is_improper)

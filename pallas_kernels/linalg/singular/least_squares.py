@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import team
+from pallas_kernels.linalg import scaling
 from pallas_kernels.linalg.panels import moving, passes
 from pallas_kernels.linalg.panels.crew import Crew
 from pallas_kernels.linalg.panels.jobs import Jobs, Window
@@ -45,7 +46,10 @@ def _solve(found: Decomposition, residuals: Window) -> None:
             signs, values = stored.load(k, SIGNS, side), stored.load(k, VALUES, side)
             along = team.select(signs != 0, passes.products(crew, u, sides, column, 0, u.rows), 0)
             passes.update(crew, u, -along, sides, column, 0, u.rows)
-            factors = Divisor.of(member, jnp.where(signs != 0, values * signs, 1)).into(along)
+            divisor = Divisor.of(member, jnp.where(signs != 0, values * signs, 1))
+            exponent = scaling.exponent_of(divisor.power) - scaling.exponent_of(found.scale)
+            first, second = scaling.powers_of_two(exponent, crew.dtype)
+            factors = along * divisor.near_one * first * second
             passes.update(crew, v, factors, solutions, column, 0, v.rows)
 
         crew.each_step(stored.rows, side, step, None)

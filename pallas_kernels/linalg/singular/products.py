@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import team
+from pallas_kernels.linalg import scaling
 from pallas_kernels.linalg.panels import moving
 from pallas_kernels.linalg.panels.crew import Crew, Matrix
 from pallas_kernels.linalg.panels.jobs import Jobs
@@ -52,7 +53,11 @@ def polar(
         moving.write(
             crew, jobs.matrix(crew, u, a.shape), lambda at: product(found.u, SIGNS, found.v, at)
         )
-        moving.write(crew, jobs.matrix(crew, p, p_shape), lambda at: product(own, VALUES, own, at))
+        moving.write(
+            crew,
+            jobs.matrix(crew, p, p_shape),
+            lambda at: product(own, VALUES, own, at) * found.scale,
+        )
 
     outputs = {
         "u": jax.ShapeDtypeStruct(a.shape, a.dtype),
@@ -72,11 +77,12 @@ def pinv(plan: Plan, target: team.Target, a: jax.Array, rtol: jax.Array) -> list
         found, stored = decomposition.decompose(crew, jobs, given, a.shape), stored_values(crew)
         least = found.largest * member.load(tolerances, jobs.start(crew, tolerances, rtol.shape))
         rows = crew.own_rows(stored.rows)
-        weights = jnp.where(found.values > least, found.signs / found.values, 0)
+        weights = jnp.where(found.values > jnp.maximum(least, 0), found.signs / found.values, 0)
         stored.set(rows, SIGNS, weights, rows < stored.rows)
         crew.barrier()
         window = jobs.matrix(crew, inverse, shape)
-        moving.write(crew, window, functools.partial(_product, found, found.v, SIGNS, found.u))
+        shrink = scaling.ratio(1, found.scale)
+        moving.write(crew, window, lambda at: _product(found, found.v, SIGNS, found.u, at) * shrink)
 
     inputs, outputs = (
         {"given": a, "tolerances": rtol},

@@ -25,10 +25,10 @@ class _Kernels(NamedTuple):
 
 
 _KERNELS = {
-    "cholesky": _Kernels(cholesky.plan, cholesky.launch, (12, 8, 8, 6)),
+    "cholesky": _Kernels(cholesky.plan, cholesky.launch, (14, 9, 9, 7)),
     "solve": _Kernels(solve.plan, solve.launch, (14, 10, 10, 7), 900),
     "determinant": _Kernels(determinant.plan, determinant.launch, (14, 10, 10, 7), 900),
-    "qr": _Kernels(qr.plan, qr.launch, (12, 8, 8, 6)),
+    "qr": _Kernels(qr.plan, qr.launch, (13, 9, 8, 6)),
     "svd": _Kernels(svd.plan, svd.launch, (10, 7, 6, 4)),
     "polar": _Kernels(products.plan, products.polar, (10, 7, 6, 4)),
     "pinv": _Kernels(products.plan, products.pinv, (10, 7, 6, 4)),

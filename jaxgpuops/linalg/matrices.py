@@ -9,10 +9,15 @@ from jax import lax
 FUSED_ORDER = 16
 
 
-def product(a: jax.Array, b: jax.Array) -> jax.Array:
-    if isinstance(a.shape[-1], int) and a.shape[-1] <= FUSED_ORDER:
+def product(a: jax.Array, b: jax.Array, fused_order: int = FUSED_ORDER) -> jax.Array:
+    if isinstance(a.shape[-1], int) and a.shape[-1] <= fused_order:
         return (a[..., :, :, None] * b[..., None, :, :]).sum(-2)
     return jnp.matmul(a, b, precision="highest")
+
+
+def chained_product(a: jax.Array, b: jax.Array) -> jax.Array:
+    """One of a chain. Fused at order 16, a chain takes 10 to 30 s to compile and is no faster."""
+    return product(a, b, fused_order=15)
 
 
 def over_real(a: jax.Array, divisor: jax.Array) -> jax.Array:

@@ -7,7 +7,9 @@ import numpy as np
 from pallas_kernels import team
 from pallas_kernels.team import WARP_SIZE, Buffer, Member, Value
 
-MOST_BYTES = 640  # Of a sample, so that a team's fit in the shared memory of every GPU.
+# Of a sample, so that a team's fit in the shared memory of every GPU. It is an odd count of
+# accesses, so no pitch is longer.
+MOST_BYTES = 784
 
 
 def helps(size: int, dtype: np.dtype) -> bool:
@@ -26,7 +28,7 @@ def scratch(team_size: int, samples: Sequence[tuple[int, np.dtype]]) -> dict[str
     pitches: dict[np.dtype, int] = {}
     for size, dtype in samples:
         pitches[dtype] = max(pitches.get(dtype, 0), _pitch(size, dtype))
-    buffers, room = {}, MOST_BYTES + team.ACCESS_BYTES
+    buffers, room = {}, MOST_BYTES
     for dtype, pitch in pitches.items():
         if pitch * dtype.itemsize <= room:
             buffers[dtype.name] = team.Scratch((team_size, pitch), dtype)

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from jax import lax
 
+from pallas_kernels.fusion import plan, staging
+from pallas_kernels.team.device import NAMED_DEVICES
 from tests.support.fused import check, check_map, normal
 
 INDICES = np.int32([0, 9999, 10_000, -1, -10_000, -10_001, 2**31 - 1, -(2**31), 17])
@@ -124,3 +126,18 @@ def test_an_outer_vmap_leaves_unmapped_the_results_that_it_does_not_reach(kernel
         return jax.vmap(vmap(lambda a, b: (a * b, b + 1)), (0, None), (0, None))(a, b)
 
     check(program, *normal((2, 5), (5,)), implementation=kernel_implementation, kernels=2)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("beyond", [-1, 0, 1])
+def test_the_longest_staged_result(kernel_implementation, beyond):
+    size = staging.MOST_BYTES // 4 + beyond
+    check_map(lambda x: x[::-1] * 2, *normal((131, size)), implementation=kernel_implementation)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.float32, np.complex128])
+def test_every_stage_fits_on_every_gpu(dtype):
+    dtype, room = np.dtype(dtype), min(x.max_shared_bytes for x in NAMED_DEVICES.values())
+    for size in range(1, staging.MOST_BYTES // dtype.itemsize + 1):
+        (stage,) = staging.scratch(plan.TEAM_SIZE, [(size, dtype)]).values()
+        assert np.prod(stage.shape) * dtype.itemsize <= room

@@ -13,7 +13,8 @@ from jaxgpuops.linalg import operation
 from jaxgpuops.linalg.direct.rules import Tangents, lower_part, one_or_nan, upper_part
 from jaxgpuops.linalg.direct.solve import solved
 from jaxgpuops.linalg.eigen.undefined import undefined
-from jaxgpuops.linalg.matrices import adjoint, on_diagonal, product, row_and_column
+from jaxgpuops.linalg.matrices import adjoint, on_diagonal, row_and_column
+from jaxgpuops.linalg.matrices import chained_product as product
 from pallas_kernels.linalg.routines.entries import all_finite
 from pallas_kernels.linalg.routines.qr import qr_operation, with_our_conventions
 

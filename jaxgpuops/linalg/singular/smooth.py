@@ -17,7 +17,8 @@ from jax import lax
 from jaxgpuops.linalg.eigen.followed import followed
 from jaxgpuops.linalg.eigen.mixing import Pair
 from jaxgpuops.linalg.eigen.undefined import unless_disturbed
-from jaxgpuops.linalg.matrices import adjoint, hermitian, on_diagonal, over_real, product
+from jaxgpuops.linalg.matrices import adjoint, hermitian, on_diagonal, over_real
+from jaxgpuops.linalg.matrices import chained_product as product
 from jaxgpuops.linalg.singular import derivative
 from jaxgpuops.linalg.singular.basis import Basis
 from jaxgpuops.linalg.singular.factors import Factors, vanishing_sums

@@ -19,6 +19,7 @@ FAMILIES = {
     "conv, depthwise and grouped": r"conv (?!.* to ).*",
     "conv, dense": r"conv .*, pallas, .*",
     "eigh": r"eigh .*",
+    "linalg": r"(svd|cholesky|solve|inv|qr|generalised eigh|polar|lstsq) .*",
     "fused_vmap": r"(stress|Kalman) .*",
     "mask_padding, zero_pad": r"(mask_padding|zero_pad) .*",
 }
@@ -36,13 +37,10 @@ def draw_speedups(axes: Axes, rows: list[dict[str, Any]]) -> None:
     axes.set(xlabel="the fastest stock JAX's time over ours", title="Speed-up of each row")
 
 
-def draw_eigh_sizes(axes: Axes, rows: list[dict[str, Any]]) -> None:
-    for label, operation, time in [
-        ("jnp.linalg.eigh (cuSOLVER)", "eigh", "peer_ms"),
-        ("jgo.eigh", "eigh", "ms"),
-        ("jgo.eigvalsh", "eigvalsh", "ms"),
-    ]:
-        chosen = [row for row in rows if re.fullmatch(f"{operation} .* float32", row["name"])]
+def _draw_sizes(axes: Axes, rows: list[dict[str, Any]], lines: list[tuple[str, str, str]]) -> None:
+    for label, operation, time in lines:
+        pattern = rf"{operation} \d+x(\d+)x\1 float32"
+        chosen = [row for row in rows if re.fullmatch(pattern, row["name"])]
         # The longest batch of each size is the last to be stored.
         shapes = sorted((row["shape"][-1], row["shape"][0], row[time]) for row in chosen)
         points = {n: 1e6 * ms / batch for n, batch, ms in shapes}
@@ -54,12 +52,26 @@ def draw_eigh_sizes(axes: Axes, rows: list[dict[str, Any]]) -> None:
     axes.legend()
 
 
+def draw_eigh_sizes(axes: Axes, rows: list[dict[str, Any]]) -> None:
+    ours = [(f"jgo.{name}", name, "ms") for name in ("eigh", "eigvalsh")]
+    _draw_sizes(axes, rows, [("jnp.linalg.eigh (cuSOLVER)", "eigh", "peer_ms"), *ours])
+
+
+def draw_linalg_sizes(axes: Axes, rows: list[dict[str, Any]]) -> None:
+    names = "svd", "qr", "solve", "cholesky"
+    _draw_sizes(axes, rows, [(f"linalg.{name}", name, "ms") for name in names])
+
+
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("file", nargs="?", type=Path, default=DOCS / "benchmark-h200.json")
 report = json.loads(parser.parse_args().file.read_text())
 matplotlib.rcParams["svg.fonttype"] = "none"
 matplotlib.rcParams["svg.hashsalt"] = "jaxgpuops"  # Or each run gives the elements new ids.
-for name, draw, height in ("speed-ups", draw_speedups, 3), ("eigh-sizes", draw_eigh_sizes, 4.5):
+for name, draw, height in [
+    ("speed-ups", draw_speedups, 3),
+    ("eigh-sizes", draw_eigh_sizes, 4.5),
+    ("linalg-sizes", draw_linalg_sizes, 4.5),
+]:
     figure = Figure(figsize=(7, height), layout="constrained")
     axes = figure.subplots()
     draw(axes, report["rows"])

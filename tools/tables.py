@@ -34,6 +34,12 @@ HEADLINES = {
     "`eigh`, long float32 batches of 3 x 3 / 8 x 8 / 32 x 32 / 128 x 128": (
         r"eigh/eigh \d{4,}x(3x3|8x8|32x32|128x128) float32"
     ),
+    "`linalg.svd`, long float32 batches of 3 x 3 / 8 x 8 / 32 x 32": (
+        r"linalg/svd \d+x(3x3|8x8|32x32) float32"
+    ),
+    "`linalg.solve`, of 3 x 3 / 8 x 8 / 32 x 32 / 128 x 128": (
+        r"linalg/solve \d+x(3x3|8x8|32x32|128x128) float32"
+    ),
     "`fused_vmap` of a 3 x 3 stress by an SVD / its gradient / a Kalman update / its gradient": (
         r"fused/(stress|Kalman) .*"
     ),
@@ -44,6 +50,7 @@ TIMES = {
     "filters": r"correlate/[^,]*|gaussian/.*",
     "layers": r"(conv|dense)/.*, forward|convnext/.*|resnet/ResNet.*",
     "eigh": r"eigh/eigh .*|scale/.* eigh .*, pallas",
+    "linalg": r"linalg/.*",
     "fused": r"fused/.*",
     "padding": r"padding/.*",
     "team": r"team/.*",
@@ -69,6 +76,7 @@ OVERHEADS = {
     "Filters of 100,000 taps": r"scale/.* by (100000|317x317) .*",
     "Layers": r"(conv|dense)/.*",
     "`eigh` and matrix functions, to n = 128": r"eigh(-sizes)?/.*",
+    "The rest of `linalg`, and `eigh` with `b`": r"linalg(-sizes)?/.*",
     "`fused_vmap`, and the gradients of tiny `eigh` and `logmh`": r"fused(-sizes)?/.*",
     "Padding": r"padding/.*",
 }

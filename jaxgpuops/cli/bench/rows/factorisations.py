@@ -133,5 +133,5 @@ def linalg_rows() -> Iterator[Row]:
 def size_rows() -> Iterator[Row]:
     """Time against n, on batches that fill the GPU."""
     for name in "svd", "cholesky", "solve", "qr":
-        for n in 2, 4, 6, 8, 9, 10, 11, 12, 13, 16, 17, 24, 32, 33, 48, 64, 65, 96, 128:
+        for n in 2, 4, 6, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 24, 32, 33, 48, 64, 65, 96, 128:
             yield job_row(name, (min(2**20, 2**25 // n**2), n, n), beside_stock=False)

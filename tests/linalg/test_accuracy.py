@@ -27,14 +27,14 @@ CREW_ORDERS = {
 OBLONG = [(25, 6), (200, 9), (256, 32), (9, 200), (14, 31), (3000, 2), (1, 700), (100, 70)]
 
 
-def cases(name, oblong=False, sides=(), **params):
+def cases(name, oblong=False, sides=(), also=(), **params):
     """Tiny matrices, the last that a thread takes and the next, and then crews'."""
 
     def suits_thread(n, dtype):
         shapes = [(n, n), *((n, k or n) for k in sides)]
         return kernels.suits_thread(name, *(np.empty(x, dtype) for x in shapes), **params)
 
-    found = []
+    found = [(dtype, n, n) for dtype, n in also]
     for dtype in TYPES:
         past = next(n for n in itertools.count(1) if not suits_thread(n, dtype))
         found += [(dtype, n, n) for n in sorted({3, past - 1, past, *CREW_ORDERS[dtype]})]
@@ -90,8 +90,9 @@ def test_positive_solve(call, rng, dtype, m, n):
     assert hard.solver_residual(a, call(linalg.solve, a, b, assume_a="pos"), b) < BOUND
 
 
+# An inverse fills a thread's registers before it reaches the limits in `kernels`.
 @pytest.mark.exhaustive
-@cases("solve")
+@cases("solve", also=[("float32", 12), ("float32", 13), ("complex128", 6)])
 def test_inv(call, rng, dtype, m, n):
     a = hard.hard_regular(n, dtype, rng)
     assert hard.solver_residual(a, call(linalg.inv, a), np.eye(n)) < BOUND

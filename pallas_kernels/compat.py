@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+from jax import lax
 from jax._src import effects
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend import backend
@@ -52,7 +53,9 @@ def call_kernel(
     **mesh: Any,
 ) -> list[jax.Array]:
     """Runs kernel(*inputs, *updated, *outputs, *scratch), and returns the middle two."""
-    refs = [jax.new_ref(x) for x in updated]
+    # XLA would have the kernel read a slice of a larger array, or write into one, as in a `scan`.
+    # It then forgets that the two are one buffer, and the kernel finds nothing there to update.
+    refs = [jax.new_ref(lax.optimization_barrier(x)) for x in updated]
     call = plgpu.kernel(
         kernel,
         out_type=tuple(outputs),
@@ -63,4 +66,4 @@ def call_kernel(
     if jax.__version_info__ < (0, 11, 1):
         call = call.fun  # Its custom_vmap wrapper can't take a ref there, and is never needed.
     results = call(*inputs, *refs)
-    return [*map(jax.freeze, refs), *results]
+    return [*(lax.optimization_barrier(jax.freeze(ref)) for ref in refs), *results]

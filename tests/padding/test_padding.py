@@ -157,3 +157,14 @@ def test_new_lengths_compile_nothing(any_implementation, caplog):
 
 def test_empty(any_implementation):
     assert jgo.mask_padding(np.ones((0, 3)), [], implementation=any_implementation).shape == (0, 3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("use", [jax.lax.map, lambda f, x: jnp.stack([f(x[i]) for i in range(3)])])
+def test_an_update_in_place_of_a_slice_keeps_the_rest(use):
+    x = random(np.random.default_rng(0), (3, 64, 1024), "float32")
+
+    def each(x, **how):
+        return use(lambda x: jgo.mask_padding(x, 7, axis=1, **how), x)
+
+    assert_same(run(each, x, implementation="pallas"), np.where(np.arange(1024) < 7, x, 0))

@@ -4,6 +4,7 @@ Kernels use only what is named here. Inline Mosaic code lives in this package an
 """
 
 from pallas_kernels.team import collectives
+from pallas_kernels.team.cluster.member import CLUSTER_SCRATCH, ClusterMember
 from pallas_kernels.team.device import (
     ASSUMED_DEVICE,
     KIB,
@@ -63,6 +64,7 @@ __all__ = [
     "ASSUMED_DEVICE",
     "AUTO",
     "BANK_CHUNKS",
+    "CLUSTER_SCRATCH",
     "KIB",
     "LONGEST_BOX",
     "ROW_BYTES",
@@ -71,6 +73,7 @@ __all__ = [
     "WARPGROUP_WARPS",
     "WARP_SIZE",
     "Buffer",
+    "ClusterMember",
     "Complex",
     "Device",
     "HopperMember",

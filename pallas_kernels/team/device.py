@@ -64,6 +64,13 @@ class Device:
         """For one team. The driver keeps 1 KiB, and Mosaic's one static byte costs another."""
         return self.shared_bytes_per_sm - 2 * KIB
 
+    def clusters_at_once(self, size: int, teams_per_sm: int) -> int:
+        """Roughly. A cluster lies within a group of about 16 SMs, and a few take only pairs."""
+        if size <= 2:
+            return self.sm_count * teams_per_sm // size
+        groups, spare = divmod(max(self.sm_count - 12, 16), 16)
+        return groups * (16 * teams_per_sm // size) + spare * teams_per_sm // size
+
 
 # Compute capability: (KiB of shared memory, resident threads), as in NVIDIA's `cuda::arch_traits`.
 _PER_SM = {

@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels.team.indexing import divide
 from pallas_kernels.team.lockstep import LockstepMember, integers
 from pallas_kernels.team.member import Buffer, Offsets, State
 from pallas_kernels.team.policy import TeamPolicy, allocations, lane_count, rank_type
@@ -44,7 +45,7 @@ class InterpretedMember(LockstepMember):
         self, buffer: Buffer, index: Value, mask: Value, offsets: Offsets, width: int
     ) -> jax.Array:
         """Each element's place in the ref, or one past its end for none. Records faults."""
-        index = jnp.broadcast_to(index, (self.lanes,)).astype(np.int64)
+        index = jnp.broadcast_to(index, self.lane.shape).astype(np.int64)
         if isinstance(offsets, Sequence):
             offsets = integers(offsets)[:, None]
         if offsets is not None:
@@ -103,7 +104,8 @@ class InterpretedMember(LockstepMember):
             buffer.ref[...] = _poison(buffer.ref.size, buffer.dtype)
 
     def team_any(self, flag: Value) -> Value:
-        return self._in_every_thread(jnp.any(flag))
+        in_teams = self._in_every_thread(flag).reshape(-1, self.lanes)
+        return jnp.repeat(in_teams.any(1), self.lanes)
 
     def while_loop(
         self, condition: Callable[[State], Value], body: Callable[[State], State], state: State
@@ -147,10 +149,17 @@ def run(
     outputs: Mapping[str, jax.ShapeDtypeStruct],
     name: str,
     raises: bool,
+    member_type: Callable[..., InterpretedMember] = InterpretedMember,
+    cluster_size: int = 1,
 ) -> list[jax.Array]:
-    """See `launch`; here every array is flat."""
-    fresh: dict[str, Any] = {**outputs, **allocations(policy, 0), **allocations(policy, 1)}
-    arrays = {**inputs, **updated, **{key: _poison(s.size, s.dtype) for key, s in fresh.items()}}
+    """See `launch`; here every array is flat. All of a cluster's teams are in lockstep."""
+    allocated = {**allocations(policy, 0), **allocations(policy, 1)}
+    arrays = {
+        **inputs,
+        **updated,
+        **{key: _poison(s.size, s.dtype) for key, s in outputs.items()},
+        **{key: _poison(cluster_size * s.size, s.dtype) for key, s in allocated.items()},
+    }
     # The interpreter can't create a complex output, so everything is an input aliased to one.
     operands, accesses = [*arrays.values(), jnp.full(2, _NO_FAULT)], list[tuple[str, int]]()
 
@@ -161,13 +170,17 @@ def run(
             key: Buffer(key, ref.size, np.dtype(ref.dtype), ref) for key, ref in refs.items()
         }
         scratch = {key: buffers.pop(key) for key in policy.scratch}
+        lane = lax.iota(np.int32, cluster_size * lane_count(policy))
+        if cluster_size > 1:
+            rank, lane = divide(lane, lane_count(policy))
+            scratch = {k: scratch[k].part(rank * s.size, s.size) for k, s in allocated.items()}
 
-        @pl.loop(*np.array([0, policy.league_size], rank_type(policy)))
-        def _(team: jax.Array) -> None:
-            member = InterpretedMember(
+        @pl.loop(*np.array([0, policy.league_size // cluster_size], rank_type(policy)))
+        def _(cluster: jax.Array) -> None:
+            member = member_type(
                 policy=policy,
-                league_rank=team,
-                lane=lax.iota(np.int32, lane_count(policy)),
+                league_rank=cluster * cluster_size + rank if cluster_size > 1 else cluster,
+                lane=lane,
                 allocated=scratch,
                 fault=fault,
                 accesses=accesses,

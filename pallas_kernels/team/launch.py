@@ -9,6 +9,9 @@ from typing import Any
 import jax
 
 from pallas_kernels.team import interpreter, mosaic
+from pallas_kernels.team.cluster.interpreter import InterpretedClusterMember
+from pallas_kernels.team.cluster.member import check_cluster, in_cluster
+from pallas_kernels.team.cluster.mosaic import MosaicClusterMember
 from pallas_kernels.team.device import Device
 from pallas_kernels.team.hopper import mosaic as hopper_mosaic
 from pallas_kernels.team.policy import TeamPolicy
@@ -33,6 +36,13 @@ class Target:
         """
         return self.device.capability == (9, 0) and not (self.interpret or self.portable)
 
+    @property
+    def largest_cluster(self) -> int:
+        """Only Hopper's are tested. A cluster lies within one of at most 8 groups of SMs."""
+        if self.device.capability != (9, 0) or self.portable:
+            return 1
+        return 16 if self.device.sm_count > 15 * 8 else 8
+
 
 def launch(
     body: Callable[..., None],
@@ -43,6 +53,7 @@ def launch(
     inputs: Mapping[str, jax.Array],
     updated: Mapping[str, jax.Array] = _NONE,
     outputs: Mapping[str, jax.ShapeDtypeStruct] = _NONE,
+    cluster_size: int | None = None,
     tensor_cores: bool = False,
     raise_on_fault: bool = False,
 ) -> list[jax.Array]:
@@ -50,6 +61,8 @@ def launch(
 
     Returns the `updated` arrays, which change in place where XLA can spare the original, and then
     the `outputs`. No array may be empty. With `raise_on_fault`, the interpreter names a bad access.
+
+    With a `cluster_size`, up to the target's largest, the member is a `ClusterMember`.
 
     With `tensor_cores`, the member is a `HopperMember`. The target must then have them, or else
     interpret, which takes concrete arrays.
@@ -64,6 +77,12 @@ def launch(
     elif target.interpret:
         raises = target.calls_back and (raise_on_fault or interpreter.raise_on_fault)
         run = functools.partial(interpreter.run, raises=raises)
+    if cluster_size:
+        check_cluster(policy, cluster_size, target.largest_cluster)
+        kind = InterpretedClusterMember if target.interpret else MosaicClusterMember
+        member_type = functools.partial(kind, cluster_size=cluster_size)
+        run = functools.partial(run, member_type=member_type, cluster_size=cluster_size)
+        body = functools.partial(in_cluster, body)
     results = run(
         body,
         policy,

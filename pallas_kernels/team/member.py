@@ -246,7 +246,7 @@ class Member(abc.ABC):
         self,
         start: Value,
         stop: Value,
-        step: int,
+        step: Value,
         body: Callable[[Value, State], State],
         state: State,
     ) -> State:

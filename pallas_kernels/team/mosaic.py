@@ -353,11 +353,13 @@ def run(
     updated: Mapping[str, jax.Array],
     outputs: Mapping[str, jax.ShapeDtypeStruct],
     name: str,
-    member_type: type[MosaicMember] = MosaicMember,
+    member_type: Callable[..., MosaicMember] = MosaicMember,
+    cluster_size: int = 1,
 ) -> list[jax.Array]:
     """See `launch`; here every array is flat."""
     shared, workspaces, teams = allocations(policy, 0), allocations(policy, 1), grid_size(policy)
     specs: dict[str, Any] = {**inputs, **updated, **outputs, **workspaces, **shared}
+    cluster = {"cluster": (cluster_size,), "cluster_names": ("rank",)} if cluster_size > 1 else {}
 
     def kernel(*refs: Any) -> None:
         buffers = {
@@ -371,6 +373,8 @@ def run(
         if lane_count(policy) < block_size(policy):
             in_each_thread(lambda spare: ptx.leave(*spare), lane >= lane_count(policy))
         block = lax.axis_index("team")
+        if cluster:
+            block = block * cluster_size + lax.axis_index("rank")
         for key, workspace in workspaces.items():
             start = block.astype(np.int64) * workspace.padded_size
             scratch[key] = scratch[key].part(start, workspace.size)
@@ -398,10 +402,11 @@ def run(
         [*outputs.values(), *workspace_types],
         scratch_types,
         plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
-        grid=(teams,),
+        grid=(teams // cluster_size,),
         grid_names=("team",),
         num_threads=block_size(policy) // WARPGROUP_SIZE,
         thread_name="warpgroup",
         kernel_name=name,
+        **cluster,
     )
     return results[: len(updated) + len(outputs)]

@@ -1,0 +1,55 @@
+"""A cluster in the interpreter, where its teams' parts of a buffer lie one after another.
+
+A mailbox counts bytes. A count that differs from what a team expects would hang a GPU, or let the
+team go on too early, so it is a fault: an access past "mailboxes". So is mail that is left over.
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.team.cluster.member import ClusterMember
+from pallas_kernels.team.interpreter import InterpretedMember
+from pallas_kernels.team.member import Buffer
+from pallas_kernels.team.values import Value
+
+
+@dataclasses.dataclass(kw_only=True)
+class InterpretedClusterMember(ClusterMember, InterpretedMember):
+    def _in_team(self, buffer: Buffer, rank: Value) -> Buffer:
+        each = self.allocated[buffer.name].size
+        return buffer.part((rank - self.cluster_rank) * each, buffer.size)
+
+    def _fault_if(self, condition: Value) -> None:
+        mailboxes = self.scratch["mailboxes"]
+        self.load(mailboxes, mailboxes.size, condition)
+
+    def _send(
+        self,
+        turn: Value,
+        rank: Value,
+        buffer: Buffer,
+        index: Value,
+        vector: Value,
+        mask: Value,
+        *,
+        offsets: range,
+        width: int,
+    ) -> None:
+        self._fault_if(mask & ((rank < 0) | (rank >= self.cluster_size)))
+        self.store(self._in_team(buffer, rank), index, vector, mask, offsets=offsets, width=width)
+        mailboxes = self._in_team(self.scratch["mailboxes"], rank)
+        counts = mailboxes.ref[...].at[self._locate(mailboxes, turn & 1, mask, None, 1)]
+        mailboxes.ref[...] = counts.add(len(offsets) * buffer.dtype.itemsize, mode="drop")
+
+    def _receive(self, turn: Value, byte_count: Value) -> None:
+        mailboxes = self.scratch["mailboxes"]
+        self._fault_if(self.load(mailboxes, turn & 1) != byte_count)
+        self.store(mailboxes, turn & 1, jnp.zeros((), np.int64))
+
+    def open_mailboxes(self) -> None:
+        self.store(self.scratch["mailboxes"], self.lane & 1, jnp.zeros((), np.int64))
+
+    def close_mailboxes(self) -> None:
+        self._fault_if(self.load(self.scratch["mailboxes"], self.lane & 1) != 0)

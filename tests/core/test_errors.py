@@ -145,8 +145,14 @@ BAD_CALLS = [
     (lambda: jgo.powmh(SQUARE, 1j), TypeError, "p has dtype complex64"),
     (lambda: jgo.expmh(SQUARE, implementation="fast"), ValueError, "implementation='fast'"),
     (lambda: jgo.funmh(SQUARE, "exp"), TypeError, "f must be a function"),
-    (lambda: jgo.funmh(SQUARE, lambda w: w * jnp.ones(2)), ValueError, "f returned.*elementwise"),
-    (lambda: jgo.funmh(SQUARE, lambda w: (w, w)), ValueError, "f returned.*elementwise"),
+    (lambda: jgo.funmh(SQUARE, lambda w: w * jnp.ones(2)), ValueError, r"not elementwise.*\(2,\)"),
+    (lambda: jgo.funmh(SQUARE, lambda w: (w, w)), ValueError, "not elementwise.*not one number"),
+    *(
+        (lambda f=f: jgo.funmh(SQUARE, f), ValueError, "is not elementwise.*call eigh")
+        for f in (jnp.sort, jnp.cumsum, jax.nn.softmax, lambda w: w / w[-1], lambda w: w / len(w))
+    ),
+    (lambda: jgo.sqrtmh(SQUARE, relative_floor=1j), TypeError, "relative_floor has dtype complex"),
+    (lambda: jgo.logmh(SQUARE, relative_floor=[1, 2]), ValueError, "relative_floor has shape"),
     (lambda: jgo.funmh(SQUARE, lambda w: w / w.sum()), ValueError, "f=.*elementwise"),
     (lambda: jgo.funmh(SQUARE, jnp.linalg.norm), ValueError, "f=.*elementwise"),
     (lambda: jgo.funmh(SQUARE, np.sqrt), TypeError, "f=.*jax.numpy"),

@@ -129,6 +129,7 @@ SHARING = {
     "powmh": lambda x, p, **how: jgo.powmh(
         x, p[0] / 2, floor=p[2] / 9, sizes=1 + (x[:, 0, 0] > 0).astype(int), **how
     ),
+    "relative floor": lambda x, p, **how: jgo.sqrtmh(x, relative_floor=p[2] / 9, floor=0.1, **how),
     "funmh": lambda x, p, **how: jgo.funmh(
         x, lambda w, own: own * jnp.sin(w * p).sum(), x[:, 0, 0], **how
     ),

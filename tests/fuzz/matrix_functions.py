@@ -57,6 +57,8 @@ def draw(context):
     if name in ("powmh", "funmh"):
         operands.append(parameter("p", -1.5, 2))
     operands += [parameter("floor", 0.4, 0.6)] * has_floor + [sizes] * has_sizes
+    if has_floor and not context.order and context.chance(0.5):
+        operands.append(parameter("relative_floor", 0.1, 0.6))
     names = [operand.name for operand in operands]
 
     def call(a, *arrays, **how):
@@ -70,7 +72,10 @@ def draw(context):
         for mask, k in hermitian.squares(shape, given.pop("sizes", None)):
             own = {key: np.broadcast_to(x, shape[:-2])[mask, None] for key, x in given.items()}
             w, v = np.linalg.eigh(hermitian.as_read(a[mask, :k, :k]))
-            values = FUNCTIONS[name](np.maximum(w, own.pop("floor", -np.inf)), *own.values())
+            floor = own.pop("floor", -np.inf)
+            if "relative_floor" in own:
+                floor = np.maximum(floor, own.pop("relative_floor") * w[..., -1:])
+            values = FUNCTIONS[name](np.maximum(w, floor), *own.values())
             result[mask, :k, :k] = (v * values[..., None, :]) @ hermitian.adjoint(v)
         return result
 

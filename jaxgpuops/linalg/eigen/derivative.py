@@ -66,7 +66,9 @@ def _smooth_tangents(
     return _value_tangents(v, moved), _vector_tangents(v, v0, x)
 
 
-def _followed(a: jax.Array, w0: jax.Array, v0: jax.Array, blocks: jax.Array) -> list[jax.Array]:
+def followed_pairs(
+    a: jax.Array, w0: jax.Array, v0: jax.Array, blocks: jax.Array
+) -> list[jax.Array]:
     """(w0, v0) as a smooth function of `a`, in which the vectors of a block don't mix."""
     return followed(_smooth_tangents, a, (w0, v0), w0, v0, blocks)
 
@@ -131,7 +133,7 @@ def motion(
     """`a` and `da` are Hermitian, and zero past the sizes. The rest must have no derivatives."""
     w0, v0 = solution
     blocks = blocks_of(w0, tied, sizes, repeated_within)
-    w, v = _followed(a, w0, v0, blocks)
+    w, v = followed_pairs(a, w0, v0, blocks)
     moved = product(da, v)
     dw, (x, n) = _value_tangents(v, moved), _mixing(a, moved, v, w0, v0, blocks)
     if repeated_within is not None:
@@ -170,7 +172,7 @@ def results(
     """The values and vectors that `jvp` returns: `solution`, ready for an outer derivative."""
     (w0, v0), a = solution, leading_square(hermitian(a, triangle), sizes)
     tied = ties.tied_pairs(w0, v0, sizes, lax.stop_gradient(a))
-    w, v = _followed(a, w0, v0, blocks_of(w0, tied, sizes, repeated_within))
+    w, v = followed_pairs(a, w0, v0, blocks_of(w0, tied, sizes, repeated_within))
     if repeated_within is not None:
         return w, v
     return with_first_derivatives_only(w, v, (tied & ~on_diagonal(v0)).any(-2), product(a, v0))

@@ -21,9 +21,14 @@ from jaxgpuops.linalg.eigen.sizes import as_sizes
 from jaxgpuops.linalg.eigen.spectral import MatrixFunction, in_one_kernel
 
 
-@eager.cached(a=eager.array, floor=eager.array, sizes=eager.counts)
+@eager.cached(a=eager.array, floor=eager.array, relative_floor=eager.array, sizes=eager.counts)
 def sqrtmh(
-    a: Any, *, floor: Any = None, sizes: Any = None, implementation: Implementation = "auto"
+    a: Any,
+    *,
+    floor: Any = None,
+    relative_floor: Any = None,
+    sizes: Any = None,
+    implementation: Implementation = "auto",
 ) -> jax.Array:
     """The square root of each positive semidefinite matrix.
 
@@ -31,38 +36,62 @@ def sqrtmh(
         a: An array of shape `(..., n, n)`. The mean of it and its conjugate transpose is used.
         floor: Eigenvalues are first raised to this: one number, or one for each matrix. With no
             floor, a negative eigenvalue of rounding size counts as zero.
+        relative_floor: A floor that is this times each matrix's largest eigenvalue. With `floor`
+            too, the higher one counts.
         sizes: Integers of the batch's shape. Only the leading `sizes[i]` square of matrix `i` is
             read, and the result is zero outside it.
         implementation: "auto", "pallas", "interpret" or "reference".
     """
-    return _of_positive("sqrtmh", jnp.sqrt, a, {}, floor, sizes, implementation)
+    return _of_positive("sqrtmh", jnp.sqrt, a, {}, floor, relative_floor, sizes, implementation)
 
 
-@eager.cached(a=eager.array, floor=eager.array, sizes=eager.counts)
+@eager.cached(a=eager.array, floor=eager.array, relative_floor=eager.array, sizes=eager.counts)
 def inv_sqrtmh(
-    a: Any, *, floor: Any = None, sizes: Any = None, implementation: Implementation = "auto"
+    a: Any,
+    *,
+    floor: Any = None,
+    relative_floor: Any = None,
+    sizes: Any = None,
+    implementation: Implementation = "auto",
 ) -> jax.Array:
     """The inverse square root of each positive definite matrix. The arguments are `sqrtmh`'s."""
-    return _of_positive("inv_sqrtmh", lax.rsqrt, a, {}, floor, sizes, implementation)
+    return _of_positive(
+        "inv_sqrtmh", lax.rsqrt, a, {}, floor, relative_floor, sizes, implementation
+    )
 
 
-@eager.cached(a=eager.array, floor=eager.array, sizes=eager.counts)
+@eager.cached(a=eager.array, floor=eager.array, relative_floor=eager.array, sizes=eager.counts)
 def logmh(
-    a: Any, *, floor: Any = None, sizes: Any = None, implementation: Implementation = "auto"
+    a: Any,
+    *,
+    floor: Any = None,
+    relative_floor: Any = None,
+    sizes: Any = None,
+    implementation: Implementation = "auto",
 ) -> jax.Array:
     """The logarithm of each positive definite matrix. The arguments are `sqrtmh`'s."""
-    return _of_positive("logmh", jnp.log, a, {}, floor, sizes, implementation)
+    return _of_positive("logmh", jnp.log, a, {}, floor, relative_floor, sizes, implementation)
 
 
-@eager.cached(a=eager.array, p=eager.array, floor=eager.array, sizes=eager.counts)
+@eager.cached(
+    a=eager.array, p=eager.array, floor=eager.array, relative_floor=eager.array, sizes=eager.counts
+)
 def powmh(
-    a: Any, p: Any, *, floor: Any = None, sizes: Any = None, implementation: Implementation = "auto"
+    a: Any,
+    p: Any,
+    *,
+    floor: Any = None,
+    relative_floor: Any = None,
+    sizes: Any = None,
+    implementation: Implementation = "auto",
 ) -> jax.Array:
     """Each matrix to the real power `p`: one number, or one for each matrix.
 
     A whole power takes negative eigenvalues too. The other arguments are `sqrtmh`'s.
     """
-    return _of_positive("powmh", scalar.power, a, {"p": p}, floor, sizes, implementation)
+    return _of_positive(
+        "powmh", scalar.power, a, {"p": p}, floor, relative_floor, sizes, implementation
+    )
 
 
 @eager.cached(a=eager.array, sizes=eager.counts)
@@ -149,19 +178,28 @@ def _of_positive(
     a: Any,
     arguments: Mapping[str, Any],
     floor: Any,
+    relative_floor: Any,
     sizes: Any,
     implementation: Implementation,
 ) -> jax.Array:
     a, sizes = _checked(a, sizes, implementation)
-    if floor is not None:
-        f, arguments = scalar.Floored(f), {**arguments, "floor": floor}
+    if is_relative := relative_floor is not None:
+        floors = {"floor": -np.inf if floor is None else floor, "relative_floor": relative_floor}
+    else:
+        floors = {} if floor is None else {"floor": floor}
     parameters = []
-    for name, value in arguments.items():
+    for name, value in {**arguments, **floors}.items():
         x = _as_parameter(name, value, a)
         if jnp.iscomplexobj(x):
             raise TypeError(f"{name} has dtype {x.dtype}; pass real numbers, or use funmh.")
         parameters.append(x.astype(np.finfo(a.dtype).dtype))
-    function = MatrixFunction(function_name, (f,), implementation, rounds_up=floor is None)
+    function = MatrixFunction(
+        function_name,
+        (scalar.Floored(f) if floors else f,),
+        implementation,
+        not floors,
+        is_relative,
+    )
     return _built_in(function, a, parameters, sizes)
 
 

@@ -61,6 +61,22 @@ def _reduces_a_scalar(jaxpr: Any) -> bool:
     )
 
 
+def _not_elementwise(f: Any, symptom: str) -> ValueError:
+    return ValueError(
+        f"f={getattr(f, '__name__', f)} is not elementwise: {symptom}. funmh calls it on one "
+        "eigenvalue at a time, so it can't see the others. Pass numbers that differ between "
+        "matrices in args, or call eigh to work on the whole spectrum."
+    )
+
+
+def _takes_a_spectrum(f: Any, scalars: Sequence[Any]) -> bool:
+    try:
+        jax.eval_shape(lambda x, *others: f(jnp.stack([x] * 8), *others), *scalars)
+    except (IndexError, TypeError, ValueError):
+        return False
+    return True
+
+
 def _trace_elementwise(f: Any, scalars: Sequence[Any]) -> Any:
     if not callable(f):
         raise TypeError(f"f must be a function, not {type(f).__name__}; call funmh(a, f, *args).")
@@ -70,11 +86,15 @@ def _trace_elementwise(f: Any, scalars: Sequence[Any]) -> Any:
         raise TypeError(
             f"f={f!r} can't be traced; write it with jax.numpy, and use jnp.where to branch."
         ) from error
-    mend = "it must be elementwise. Pass values that differ between matrices in args."
+    except (IndexError, TypeError, ValueError) as error:
+        if _takes_a_spectrum(f, scalars):
+            raise _not_elementwise(f, "it needs an array of eigenvalues") from error
+        raise
     if not isinstance(result, jax.ShapeDtypeStruct) or result.shape:
-        raise ValueError(f"f returned {result} for one eigenvalue; {mend}")
+        shapes = jax.tree.map(lambda x: x.shape, result)
+        raise _not_elementwise(f, f"for one eigenvalue it returns shape {shapes}, not one number")
     if _reduces_a_scalar(traced.jaxpr):  # As w / w.sum() does, which would quietly give 1.
-        raise ValueError(f"f={f!r} takes a sum or an extreme of one number; {mend}")
+        raise _not_elementwise(f, "it takes a sum or an extreme of its eigenvalues")
     return traced
 
 

@@ -14,6 +14,7 @@ from jaxgpuops._core.choice import Implementation
 from jaxgpuops._core.sharding import shard_batch_like
 from jaxgpuops.fusion.tangents import DERIVATIVE
 from jaxgpuops.linalg.eigen import frechet, scalar
+from jaxgpuops.linalg.eigen.largest import raised_floor
 from jaxgpuops.linalg.eigen.primitive import solve_at
 from jaxgpuops.linalg.eigen.radius import spectral_radius
 from jaxgpuops.linalg.eigen.sizes import leading_square, leading_values
@@ -31,6 +32,8 @@ class MatrixFunction:
     parts: tuple[frechet.Function, ...]  # The real part of f, and then any imaginary part.
     implementation: Implementation
     rounds_up: bool = False  # Whether a negative value of rounding size counts as zero.
+    # Whether the last parameter is a share of the largest value, which raises the floor before it.
+    has_relative_floor: bool = False
 
     @property
     def _is_rounded_power(self) -> bool:
@@ -63,6 +66,8 @@ class MatrixFunction:
         if self._is_rounded_power:
             parameters += (_rounding_allowance(w, sizes),)
         a = leading_square(a, sizes)
+        if self.has_relative_floor:
+            parameters = *parameters[:-2], raised_floor(a, w, v, *parameters[-2:])
         results = [frechet.derivative(f, (a, w, v), parameters, []) for f in self.parts]
         if len(results) == 1:
             return leading_square(results[0], sizes)

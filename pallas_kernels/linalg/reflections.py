@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import team
+from pallas_kernels.linalg import scaling
 from pallas_kernels.team import Complex, Member, Value
 
 
@@ -16,6 +17,15 @@ class Reflection(NamedTuple):
     pivot: Value
     tau: Value
     weight: Value  # 2 / |v|², which is tau if the vector is real.
+
+
+def headroom(dtype: np.dtype, longest_side: int) -> float:
+    """`scaling.headroom`, for a matrix that will be reflected.
+
+    A complex one gets less, or the small part of a tau could be subnormal, which CPUs flush.
+    """
+    spare = np.finfo(dtype).nmant // 2 if team.is_complex(dtype) else 0
+    return scaling.headroom(dtype, longest_side) / 2.0**spare
 
 
 def form(member: Member, norm_squared: Value, entry: Value) -> Reflection:

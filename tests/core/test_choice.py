@@ -214,11 +214,11 @@ def test_the_footprint_chooses_the_filter_kernel(taps, device, kernel):
         (jgo.eigh, 1000, 1, "complex64", "lane_jacobi", "registers"),
         (jgo.eigh, 1000, 33, "float32", "householder_ql", "fits in shared memory"),
         (jgo.eigvalsh, 1000, 20, "float32", "householder_ql", "fits in shared memory"),
-        (jgo.eigvalsh, 1000, 512, "float32", "householder_bisection", "too large"),
-        (jgo.eigvalsh, 1, 512, "float32", "reference", "cuSOLVER is faster"),
-        (jgo.eigvalsh, 1000, 512, "complex128", "reference", "cuSOLVER is faster"),
-        (jgo.eigh, 1000, 512, "float32", "reference", "cuSOLVER is faster"),
-        (jgo.eigh, 1, 160, "float64", "reference", "cuSOLVER is faster"),
+        (jgo.eigh, 1, 64, "float64", "householder_divide", "fits in shared memory"),
+        (jgo.eigvalsh, 1, 512, "float32", "cluster_bisection", "cluster"),
+        (jgo.eigh, 1000, 512, "float32", "cluster_divide", "cluster"),
+        (jgo.eigh, 4, 1024, "complex128", "cluster_divide", "too large"),
+        (jgo.eigh, 1, 1024, "complex128", "reference", "cuSOLVER is faster"),
     ],
 )
 def test_the_size_chooses_the_eigensolver(f, batch, n, dtype, kernel, reason, x64):

@@ -157,6 +157,17 @@ def test_on_two_gpus_each_runs_the_kernels_on_its_shard(style):
     assert len(re.findall(r" all-reduce(-start)?\(", text)) == 1 and "all-gather" not in text
 
 
+def test_xla_gives_no_slice_to_a_kernel_that_updates_in_place():
+    """In such a fusion the result would be another buffer than the operand."""
+
+    def each(x):
+        return jax.lax.map(lambda x: jgo.mask_padding(x, 7, implementation="pallas"), x)
+
+    computations = compile_for_gpu(each, ((2, 64, 1024), "float32")).as_text().split("\n}\n")
+    (with_kernel,) = (text for text in computations if "mosaic_gpu" in text)
+    assert "dynamic-update-slice(" not in with_kernel and "dynamic-slice(" not in with_kernel
+
+
 def test_an_export_holds_no_kernel_that_only_hopper_can_run():
     f = jax.jit(functools.partial(jgo.conv, implementation="pallas"))
     operands = [jax.ShapeDtypeStruct(s, "bfloat16") for s in [(8, 28, 28, 64), (64, 3, 3, 64)]]
@@ -188,12 +199,12 @@ def test_a_layer_makes_no_padded_copy(dtype, boundary):
     assert temporary_bytes(jgo.conv, *operands, padding="SAME", boundary=boundary) < 8192
 
 
-@pytest.mark.quick("1-float32", "2-complex64", "8-float64", "96-complex128")
+@pytest.mark.quick("1-float32", "2-complex64", "8-float64")
 @pytest.mark.parametrize(
     ("n", "dtype"),
-    [(1, "float32"), (2, "complex64"), (8, "float64"), (33, "float32"), (96, "complex128")],
+    [(1, "float32"), (2, "complex64"), (8, "float64"), (33, "float32")],
 )
-def test_eigh_needs_no_workspace(n, dtype, x64):
+def test_a_small_eigh_needs_no_workspace(n, dtype, x64):
     assert temporary_bytes(jgo.eigh, ((2_100_000 // n, n, n), dtype)) < 4096
 
 
@@ -205,8 +216,12 @@ def test_eigvalsh_stores_no_vectors(n, dtype, x64):
     assert temporary_bytes(f, ((10**5, n, n), dtype), ((10**5,), "int32")) < 10**5 * n * 3 * 8
 
 
-def test_the_workspace_of_eigh_does_not_grow_with_the_batch():
-    assert temporary_bytes(jgo.eigh, ((10**4, 512, 512), "float32")) < 140 * 512 * 516 * 4
+@pytest.mark.quick("96-complex128")
+@pytest.mark.parametrize(("n", "dtype"), [(64, "float32"), (96, "complex128"), (1023, "float32")])
+def test_a_larger_eigh_needs_less_room_than_its_operand_and_result(n, dtype, x64):
+    assert (
+        temporary_bytes(jgo.eigh, ((1000, n, n), dtype)) < 2000 * n * n * np.dtype(dtype).itemsize
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float32", "complex128"])

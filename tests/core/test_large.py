@@ -120,6 +120,17 @@ def test_eigh_of_two_million_complex_matrices_finishes(how):
 class TestPast2To31Elements:
     """With 64-bit types off."""
 
+    @pytest.mark.parametrize("n", [48, 170])
+    def test_the_stages_of_eigh(self, n):
+        a = jax.random.normal(jax.random.key(0), (n, n))
+        solve = functools.partial(jgo.eigh, implementation="pallas")
+
+        def last_of_many(a):
+            scales = jnp.ones((2**31 // n**2 + 2, 1, 1)).at[:-1].set(-1)
+            return [x[-1] for x in solve(a * scales)]
+
+        jax.tree.map(assert_same, jax.jit(last_of_many)(a), list(solve(a)))
+
     def test_the_tiled_kernel(self):
         x = jnp.ones((2, 32800, 32800), np.float16)
         y = jgo.convolve(x, np.ones((3, 3), np.float16), "same", implementation="pallas")

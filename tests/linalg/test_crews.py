@@ -263,8 +263,8 @@ def test_past_the_kernels_sizes_auto_takes_the_reference():
         ("qr", (8, 128, 128), "complex128", "panel_householder"),
         ("svd", (1, 1000, 40), "float32", "reference"),
         ("svd", (1, 128, 128), "complex128", "bidiagonal_qr"),
-        ("eigh", (4, 64, 64), "float64", "reference"),
-        ("eigh", (999, 100, 100), "complex128", "householder_ql"),
+        ("eigh", (4, 64, 64), "float64", "householder_divide"),
+        ("eigh", (999, 100, 100), "complex128", "cluster_divide"),
     ],
 )
 def test_auto_takes_what_measured_faster(name, shape, dtype, kernel):

@@ -209,7 +209,7 @@ def test_the_generalised_eigenproblem(n, dtype, implementation):
 def test_a_generalised_problem_too_large_for_its_kernel_keeps_the_eigensolvers():
     a = jax.ShapeDtypeStruct((512, 130, 130), np.float32)
     steps = jgo.explain(lambda a, b: jgo.eigh(a, b=b, implementation="pallas"), a, a, device="H100")
-    assert [(step.operation, step.kernel) for step in steps] == [("eigh", "householder_ql")]
+    assert [(step.operation, step.kernel) for step in steps] == [("eigh", "householder_divide")]
 
 
 @pytest.mark.quick("shape1")

@@ -1,6 +1,5 @@
 """The values and vectors of `eigh` and `eigvalsh`."""
 
-import dataclasses
 import functools
 import itertools
 
@@ -12,18 +11,18 @@ import pytest
 import jaxgpuops as jgo
 from jaxgpuops.linalg.eigen import reference
 from pallas_kernels import team
-from pallas_kernels.linalg.eigen import householder_ql, plan, ql
+from pallas_kernels.linalg.eigen import plan, ql, solver
 from pallas_kernels.team.device import NAMED_DEVICES
 from tests.support.helpers import assert_same, random, run
-from tests.support.matrices import hard_matrices, lapack_measures
+from tests.support.matrices import check_accuracy, hard_matrices
 
 # Both sides of each change of kernel, of its sums, or of its memory; and real matrices up to 8 x 8.
-COMMON_SIZES = [1, 2, 3, 16, 17, 32, 33, 64, 65, 72, 73, 512]
+COMMON_SIZES = [1, 2, 3, 16, 17, 32, 33, 64, 65, 72, 73, 128, 129]
 SIZES = {
-    "float32": [*COMMON_SIZES, *range(4, 9), 11, 12, 29, 30, 128, 129, 234, 235, 236, 237],
-    "float64": [*COMMON_SIZES, *range(4, 11), 59, 60, 128, 129, 162, 163, 166, 167],
-    "complex64": [*COMMON_SIZES, 4, 8, 9, 29, 30, 128, 165, 166, 167],
-    "complex128": [*COMMON_SIZES, 6, 7, 59, 60, 116, 117, 118],
+    "float32": [*COMMON_SIZES, *range(4, 9), 11, 12, 29, 30, 41, 42, 160, 161, 233, 257, 385],
+    "float64": [*COMMON_SIZES, *range(4, 11), 27, 28, 59, 60, 112, 113, 167, 321],
+    "complex64": [*COMMON_SIZES, 4, 8, 9, 25, 26, 29, 30, 120, 121, 167, 258],
+    "complex128": [*COMMON_SIZES, 6, 7, 24, 25, 59, 60, 88, 89, 118, 161],
 }
 # The interpreter takes seconds to compile each.
 INTERPRETED = [
@@ -33,6 +32,7 @@ INTERPRETED = [
     (5, "float32"),
     (33, "float32"),
     (9, "complex128"),
+    (26, "complex64"),
 ]
 RACE_CHECKED = 3, 8, 16, 17, 33, 73
 
@@ -51,15 +51,6 @@ def hard_batch(n, dtype):
     rng = np.random.default_rng(n)
     noise = random(rng, (2000 // (n + 10), n, n), dtype)
     return np.concatenate([hard_matrices(n, dtype, rng), noise + noise.conj().mT])
-
-
-def check_accuracy(a, w, v):
-    assert (w.dtype, v.dtype) == (a.real.dtype, a.dtype)
-    assert all(measure < 20 for measure in lapack_measures(a, w, v))
-    assert (w[:, 1:] >= w[:, :-1]).all()
-    # An entry that is the largest, up to rounding, is real and positive.
-    largest = abs(v) >= abs(v).max(-2, keepdims=True) * (1 - 4 * np.finfo(a.dtype).eps)
-    assert (largest & (v.real > 0) & (v.imag == 0)).any(-2).all()
 
 
 @pytest.mark.quick(
@@ -103,34 +94,25 @@ def test_bisection_at_a_value_that_many_blocks_share(kernel_implementation):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.races
-def test_teams_take_turns_in_a_workspace(target):
-    a = hard_batch(21, "float32")[::12]
-    chosen = plan.team_plan(target.device, len(a), 21, a.dtype, vectors=True)
-    layout = dataclasses.replace(chosen.layout, crew_size=72, slots=1, in_workspace=True)
-    chosen = dataclasses.replace(chosen, layout=layout, teams_in_flight=2)
-    solve = jax.jit(lambda a: householder_ql.eigh(chosen, target, {"a": a}, None))
-    check_accuracy(a, *jax.device_get(solve(a)))
-
-
-@pytest.mark.exhaustive
 def test_a_matrix_that_does_not_converge_gets_nan(target, monkeypatch):
     monkeypatch.setattr(ql, "MOST_SWEEPS_PER_VALUE", 0)
     a = np.float32([np.eye(12, k=1), np.eye(12)])
-    chosen = plan.team_plan(target.device, 2, 12, a.dtype, vectors=False)
-    (w,) = jax.jit(lambda a: householder_ql.eigh(chosen, target, {"a": a}, None))(a)
+    chosen = plan.choose(target, 2, 12, a.dtype, None)
+    (w,) = jax.jit(lambda a: solver.eigh(chosen, target, a, None, None))(a)
     assert_same(w, np.float32([[np.nan] * 12, [1] * 12]))
 
 
 @pytest.mark.parametrize("name", NAMED_DEVICES)
 def test_every_size_has_a_plan_that_can_launch(name):
-    device, rng = team.named_device(name), np.random.default_rng(0)
-    for dtype, vectors in itertools.product(SIZES, [True, False]):
-        for n in *rng.integers(1, 200, 6).tolist(), 59, 512:
-            chosen = plan.choose(device, int(10 ** rng.uniform(0, 6)), n, np.dtype(dtype), vectors)
-            chosen.policy.resolved(device)
-            if isinstance(chosen, plan.TeamPlan) and chosen.solver:
-                chosen.solver_policy.resolved(device)
+    target, rng = team.Target(team.named_device(name)), np.random.default_rng(0)
+    for dtype, n in itertools.product(SIZES, [*rng.integers(1, 200, 4).tolist(), 59, 511, 1024]):
+        for wanted in None, range(n), range(1):
+            batch = int(10 ** rng.uniform(0, 4))
+            chosen = plan.choose(target, batch, n, np.dtype(dtype), wanted)
+            is_staged = isinstance(chosen, plan.StagedPlan)
+            for stage in (chosen.reduction, *chosen.rest) if is_staged else [chosen]:
+                stage.policy.resolved(target.device)
+                assert getattr(stage, "cluster_size", 1) <= target.largest_cluster
 
 
 def test_the_reference_takes_a_long_batch_in_parts(monkeypatch):
@@ -198,7 +180,9 @@ def test_bad_or_slow_neighbours_change_no_bit(n, how):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("n", "dtype"), [(16, "float32"), (33, "float32"), (20, "complex128")])
+@pytest.mark.parametrize(
+    ("n", "dtype"), [(16, "float32"), (33, "float32"), (20, "complex128"), (70, "float64")]
+)
 def test_the_length_of_the_batch_changes_no_bit(n, dtype, x64):
     a = random(np.random.default_rng(0), (5001, n, n), dtype)
     for f in jgo.eigh, jgo.eigvalsh:

@@ -235,6 +235,7 @@ def test_a_projector_whose_products_are_in_tf32(n):
         ((1, 1, 100), "float32"),
         ((0, 0, 0, 0, 1, 2, 3, 4), "float32"),
         ((1, 1, 3), "complex64"),
+        ((0,) * 12 + (1,) * 2 + tuple(range(2, 14)), "complex64"),
     ],
 )
 def test_rotated_repeated_values(values, dtype, implementation):

@@ -72,6 +72,36 @@ def lapack_measures(a, w, v):
     return residual.max() / unit, norm(np.eye(a.shape[-1]) - v.conj().mT @ v).max() / unit
 
 
+def check_accuracy(a, w, v):
+    assert (w.dtype, v.dtype) == (a.real.dtype, a.dtype)
+    assert all(measure < 20 for measure in lapack_measures(a, w, v))
+    assert (w[:, 1:] >= w[:, :-1]).all()
+    # An entry that is the largest, up to rounding, is real and positive.
+    largest = abs(v) >= abs(v).max(-2, keepdims=True) * (1 - 4 * np.finfo(a.dtype).eps)
+    assert (largest & (v.real > 0) & (v.imag == 0)).any(-2).all()
+
+
+def clustered_matrices(n, dtype, rng):
+    """Those whose values are in tight clusters, as they are and then rotated."""
+    eps, places = float(np.finfo(dtype).eps), np.arange(n)
+    wide = np.promote_types(dtype, np.float64)
+    q, features = np.linalg.qr(random(rng, (n, n), wide)).Q, random(rng, (n, n // 8), wide)
+    glued = [
+        _tridiagonal(abs(places % size - size // 2), np.where(places[1:] % size, 1, glue))
+        for size, glue in [(21, eps**0.5), (21, 4 * eps), (3, 1e-3), (101, eps**0.75)]
+    ]
+    spectra = [places % 2, places * 5 // n - 2, places == 0, 1 + eps * places]
+    kinds = [
+        *glued,
+        q @ glued[0] @ q.conj().T,
+        *((q * spectrum) @ q.conj().T for spectrum in spectra),
+        features @ features.conj().T,
+        _tridiagonal(np.ones(n), np.full(n - 1, eps)),
+        _tridiagonal(np.full(n, 2), -np.ones(n - 1)),
+    ]
+    return np.array([(a + a.conj().T) / 2 for a in kinds]).astype(dtype)
+
+
 def positive_definite(rng, shape, dtype):
     """With eigenvalues from 0.5 to about 4.5."""
     x = random(rng, shape, np.promote_types(dtype, np.float64))

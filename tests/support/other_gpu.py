@@ -33,7 +33,13 @@ def everything(x, small, large):
     )
     dense = jnp.tile(weights, (4, 1, 3, 4)).astype("bfloat16")  # Hopper's kernel would not compile.
     wide = [jgo.conv(y, dense, implementation=how) for how in ("auto", "pallas")]
-    return jgo.eigh(x.reshape(-1, 20, 20)), transpose(y), wide, own_kernel(small)
+    return (
+        jgo.eigh(x.reshape(-1, 20, 20)),
+        jgo.eigh(x.reshape(300, 300), **kernel),
+        transpose(y),
+        wide,
+        own_kernel(small),
+    )
 
 
 if __name__ == "__main__":

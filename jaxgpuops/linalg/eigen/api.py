@@ -12,7 +12,7 @@ from jaxgpuops._core.choice import Implementation, check_implementation
 from jaxgpuops._core.compat import EighResult
 from jaxgpuops._core.operation import ForRules
 from jaxgpuops.linalg.arguments import as_flag, as_relative_gap, as_square_matrices, as_subset
-from jaxgpuops.linalg.eigen import generalised
+from jaxgpuops.linalg.eigen import generalised, subsets
 from jaxgpuops.linalg.eigen.primitive import eigendecomposition
 from jaxgpuops.linalg.eigen.sizes import as_sizes
 
@@ -41,7 +41,7 @@ def eigh(
             `vᴴ b v = 1`. They broadcast against `a`, and are read as it is.
         sizes: Integers of the batch's shape. Only the leading `sizes[i]` square of matrix `i` is
             read. Its eigenpairs come first, and everything after them is zero.
-        subset_by_index: `(start, stop)`, to return only that half-open range of the pairs.
+        subset_by_index: `(start, stop)`, to compute only that half-open range of the pairs.
         repeated_within: A promise that the caller's function depends only on the subspace of values
             within this times `max|w|` of each other. Their vectors then don't mix in derivatives.
             Without it, a derivative at repeated values is NaN unless it is known to be true.
@@ -68,7 +68,7 @@ def eigvalsh(
     repeated_within: float | None = None,
     implementation: Implementation = "auto",
 ) -> jax.Array:
-    """The ascending eigenvalues alone, at about half the cost. The arguments are `eigh`'s."""
+    """The ascending eigenvalues alone, which cost less. The arguments are `eigh`'s."""
     triangle = _triangle(UPLO, symmetrize_input)
     options = triangle, False, repeated_within, implementation
     return _decompose(a, b, sizes, subset_by_index, *options)[0]
@@ -106,8 +106,12 @@ def _decompose(
     check_implementation(implementation)
     a = as_square_matrices("a", a)
     wanted = None if subset is None else as_subset(subset, a.shape[-1], "eigenvalues")
+    if b is not None:
+        a, b = _as_pair(a, b)
+    saves_work = wanted and subsets.saves_work(a) and (b is None or b.size != 0)
     options: dict[str, Any] = {
         "vectors": vectors,
+        "subset": range(wanted.start, wanted.stop) if wanted and saves_work else None,
         "repeated_within": ForRules(as_relative_gap(repeated_within)),
         "implementation": implementation,
     }
@@ -116,7 +120,6 @@ def _decompose(
         operands = [a] if sizes is None else [a, sizes]
         results = eigendecomposition(*operands, triangle=triangle, **options)
     else:
-        a, b = _as_pair(a, b)
         sizes = as_sizes(sizes, jnp.broadcast_shapes(a.shape, b.shape))
         results = generalised.decompose(a, b, sizes, triangle=triangle, **options)
-    return [x[..., wanted] for x in results] if wanted else results
+    return [x[..., wanted] for x in results] if wanted and not saves_work else results

@@ -10,7 +10,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxgpuops._core.choice import Implementation
@@ -18,10 +17,17 @@ from jaxgpuops._core.operation import ForRules, can_launch
 from jaxgpuops._core.sharding import call_with_auto_axes
 from jaxgpuops.linalg import kernels, operation
 from jaxgpuops.linalg.direct import cholesky, solve
-from jaxgpuops.linalg.eigen import generalised_derivative
-from jaxgpuops.linalg.eigen.primitive import eigendecomposition
+from jaxgpuops.linalg.eigen import generalised_derivative, subsets
+from jaxgpuops.linalg.eigen.primitive import eigendecomposition, result_types
 from jaxgpuops.linalg.eigen.sizes import leading_square
-from jaxgpuops.linalg.matrices import adjoint, hermitian, on_diagonal, product, with_positive_pivots
+from jaxgpuops.linalg.matrices import (
+    adjoint,
+    hermitian,
+    on_diagonal,
+    product,
+    row_and_column,
+    with_positive_pivots,
+)
 from pallas_kernels import team
 from pallas_kernels.linalg.routines.generalised_eigh import generalised_eigh_operation
 
@@ -51,10 +57,14 @@ def _to_ordinary(
     return call_with_auto_axes(reduce, a.ndim - 2, a, b, sizes)
 
 
-@jax.jit
-def _original_vectors(v: jax.Array, x: jax.Array, sizes: jax.Array | None) -> jax.Array:
-    """With vᴴ B v = 1."""
-    return leading_square(with_positive_pivots(product(adjoint(x), v)), sizes)
+@functools.partial(jax.jit, static_argnames="first")
+def _original_vectors(v: jax.Array, x: jax.Array, sizes: jax.Array | None, first: int) -> jax.Array:
+    """With vᴴ B v = 1. They are those from number `first`."""
+    v = with_positive_pivots(product(adjoint(x), v))
+    if sizes is None:
+        return v
+    row, column = row_and_column(v)
+    return jnp.where(jnp.maximum(row, column + first) < sizes[..., None, None], v, 0)
 
 
 def _in_steps(*operands: jax.Array, triangle: str | None, **options: Any) -> list[jax.Array]:
@@ -62,17 +72,17 @@ def _in_steps(*operands: jax.Array, triangle: str | None, **options: Any) -> lis
     ordinary, x = _to_ordinary(operands[0], operands[1], sizes, triangle)
     given = [ordinary] if sizes is None else [ordinary, sizes]
     w, *v = eigendecomposition(*given, triangle=None, **options)
-    return [w, _original_vectors(v[0], x, sizes)] if v and ordinary.size != 0 else [w, *v]
+    first = options["subset"].start if options["subset"] else 0
+    return [w, _original_vectors(v[0], x, sizes, first)] if v and ordinary.size != 0 else [w, *v]
 
 
-def _result_types(*operands: Any, vectors: bool, **_: Any) -> list[jax.ShapeDtypeStruct]:
+def _result_types(*operands: Any, **params: Any) -> list[jax.ShapeDtypeStruct]:
     a = operands[0]
     shape = *operation.batch_shape(operands), *a.shape[-2:]
-    values = jax.ShapeDtypeStruct(shape[:-1], np.finfo(a.dtype).dtype)
-    return [values, jax.ShapeDtypeStruct(shape, a.dtype)] if vectors else [values]
+    return result_types(jax.ShapeDtypeStruct(shape, a.dtype), **params)
 
 
-def _jvp(
+def _whole_jvp(
     primals: Sequence[jax.Array],
     tangents: Sequence[Any],
     *,
@@ -81,11 +91,30 @@ def _jvp(
     **how: Any,
 ) -> tuple[list[jax.Array], list[Any]]:
     (a, b), fixed = primals[:2], map(lax.stop_gradient, primals)
-    w, v = _decompose(*fixed, vectors=True, repeated_within=ForRules(None), **how)
+    w, v = _decompose(*fixed, vectors=True, subset=None, repeated_within=ForRules(None), **how)
     if 0 in v.shape:
         return [w, v][: 1 + vectors], [jnp.zeros_like(w), jnp.zeros_like(v)][: 1 + vectors]
     how |= {"vectors": vectors, "repeated_within": repeated_within.value}
     return generalised_derivative.jvp((a, b), tangents[:2], (w, v), _sizes_in(primals), **how)
+
+
+def _jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[Any], *, subset: range | None, **how: Any
+) -> tuple[list[jax.Array], list[Any]]:
+    def whole_rule(moved: Sequence[Any]) -> tuple[list[jax.Array], list[Any]]:
+        return _whole_jvp(primals, moved, **how)
+
+    if subset is None:
+        return whole_rule(tangents)
+    alone: dict[str, Any] = how | {
+        "vectors": True,
+        "subset": subset,
+        "repeated_within": ForRules(None),
+    }
+    solution, sizes = _decompose(*map(lax.stop_gradient, primals), **alone), _sizes_in(primals)
+    return subsets.jvp(
+        whole_rule, tangents[:2], solution, sizes, subset=subset, triangle=how["triangle"]
+    )
 
 
 _decomposing = operation.define(

@@ -14,6 +14,7 @@ from jax import lax
 from jaxgpuops._core.choice import Setting
 from jaxgpuops._core.operation import Lax, Route
 from jaxgpuops.linalg.eigen.sizes import leading_square, leading_values
+from jaxgpuops.linalg.eigen.subsets import picked
 from jaxgpuops.linalg.matrices import hermitian, on_diagonal, with_positive_pivots
 from pallas_kernels.linalg.scaling import power_of_two
 
@@ -24,7 +25,13 @@ MOST_ENTRIES = 2**28
 
 
 def eigh(
-    a: jax.Array, sizes: jax.Array | None = None, *, triangle: str | None, vectors: bool, **_: Any
+    a: jax.Array,
+    sizes: jax.Array | None = None,
+    *,
+    triangle: str | None,
+    vectors: bool,
+    subset: range | None,
+    **_: Any,
 ) -> list[jax.Array]:
     if 0 in a.shape:
         return [jnp.zeros(a.shape[:-1], a.real.dtype), a][: 1 + vectors]
@@ -45,8 +52,9 @@ def eigh(
 
     w = leading_values(jnp.where(finite[..., 0], w * up[..., 0], np.nan), sizes)
     if not vectors:
-        return [w]
-    return [w, leading_square(jnp.where(finite, with_positive_pivots(v), np.nan), sizes)]
+        return [picked(w, subset)]
+    v = leading_square(jnp.where(finite, with_positive_pivots(v), np.nan), sizes)
+    return [picked(w, subset), picked(v, subset)]
 
 
 def _part_size(a: Any) -> int:

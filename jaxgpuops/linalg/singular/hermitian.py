@@ -28,6 +28,7 @@ def svd_of_hermitian(
         a,
         triangle=None,
         vectors=vectors,
+        subset=None,
         repeated_within=ForRules(repeated_within),
         implementation=implementation,
     )

@@ -8,7 +8,9 @@ The determinants must stay in range. With the spectrum inside a radius R, and no
 size is brought to 1 every few rows, and R is as large as that many rows allow.
 """
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -70,8 +72,32 @@ def _count_below(crew: SquareCrew, first: Value, last: Value, points: Value) -> 
     return crew.member.loop_back(first, last, rows_at_once, extend, start)[2]
 
 
+def _grid(first: Value, last: Value, interval: Interval) -> tuple[Value, Callable[[Value], Value]]:
+    """A block's first few halvings, which leave no more cells than it has rows; and their edges."""
+    low, high = interval
+    rows = scaling.power_below((last - first + 1).astype(low.dtype))
+    cell = (high - low) * scaling.ratio(1, rows)
+    return scaling.exponent_of(rows), lambda number: low + number.astype(low.dtype) * cell
+
+
+def _count_at_edge(
+    crew: SquareCrew, interval: Interval, first: Value, last: Value, _: Any
+) -> Value:
+    """All columns would try the same few points at first, so each counts at one of them."""
+    halvings, edge = _grid(first, last, interval)
+    return _count_below(crew, first, last, edge((crew.columns - first) & ((1 << halvings) - 1)))
+
+
 def _bisect(crew: SquareCrew, first: Value, last: Value, interval: Interval) -> Interval:
     """Narrows the intervals of a block's columns. Column first + i finds its i-th value."""
+    member, (halvings, edge) = crew.member, _grid(first, last, interval)
+
+    def look_up(done: Value, cell: Value) -> Value:
+        middle = cell + (1 << (halvings - 1 - done))
+        count = member.load(
+            member.scratch["counts"], crew.slot * crew.order + first, offsets=middle
+        )
+        return jnp.where(crew.columns - first < count, cell, middle)
 
     def halve(_: Value, interval: Interval) -> Interval:
         low, high = interval
@@ -79,29 +105,44 @@ def _bisect(crew: SquareCrew, first: Value, last: Value, interval: Interval) -> 
         is_below = crew.columns - first < _count_below(crew, first, last, middle)
         return team.select(is_below, (low, middle), (middle, high))
 
-    steps = crew.member.opaque(np.finfo(interval[0].dtype).nmant)
-    return crew.member.loop(0, steps, 1, halve, interval)
+    cell = member.loop(0, halvings, 1, look_up, crew.filled(0, crew.columns.dtype))
+    return member.loop(
+        halvings, np.finfo(interval[0].dtype).nmant, 1, halve, (edge(cell), edge(cell + 1))
+    )
 
 
-def eigenvalues(crew: SquareCrew) -> tuple[Value, Value]:
-    """The thread's values, and their places in ascending order. Past the size they mean nothing."""
+def eigenvalues(crew: SquareCrew, part: Value, parts: int) -> tuple[Value, Value, Value]:
+    """The thread's values, their places in ascending order, and whether it found them at all.
+
+    Past the size they mean nothing. Several teams may have the same matrices, and then each is a
+    `part` in which only one warpgroup bisects. Blocks' values need sorting, so those go to part 0.
+    """
     member, real = crew.member, team.part_type(crew.layout.dtype)
     radius, zeros = RADIUS[real.name], crew.filled(0, real)
     has_splits = blocks.split(crew)
 
-    def in_each_block(find: Callable[..., Interval], intervals: Interval) -> Interval:
-        def step(first: Value, last: Value, intervals: Interval) -> Interval:
+    def in_each_block(find: Callable[..., Value], found: Value) -> Value:
+        def step(first: Value, last: Value, found: Value) -> Value:
             inside = (crew.columns >= first) & (crew.columns <= last)
-            return team.select(inside, find(crew, first, last, intervals), intervals)
+            return team.select(inside, find(first, last, found), found)
 
-        return blocks.for_each(crew, has_splits, step, intervals)
+        return blocks.for_each(crew, has_splits, step, found)
 
-    low, high = in_each_block(_bounds, (zeros, zeros))
+    low, high = in_each_block(functools.partial(_bounds, crew), (zeros, zeros))
     # The lower limit keeps the factor finite for a block of zeros.
     powers = jnp.maximum(scaling.power_below([low, high]), float(np.finfo(real).tiny) * radius)
     factors = scaling.ratio(radius / 2, powers)
     _scale_and_square(crew, factors)
-    low, high = in_each_block(_bisect, (low * factors, high * factors))
+    interval, no_counts = (low * factors, high * factors), crew.filled(0, crew.columns.dtype)
+    counts = in_each_block(functools.partial(_count_at_edge, crew, interval), no_counts)
+    place, inside = crew.slot * crew.order + crew.rank, crew.columns < crew.size
+    member.store(member.scratch["counts"], place, counts, inside, offsets=crew.own)
+    member.barrier()
+
+    warpgroup = team.divide(member.team_rank, team.WARPGROUP_SIZE)[0]
+    finds = jnp.where(has_splits, 0, team.divide(warpgroup, parts)[1]) == part
+    bisect = functools.partial(in_each_block, functools.partial(_bisect, crew))
+    low, high = member.when(finds, bisect, interval)
     values = (low + high) * (powers * (1 / radius))
 
     def merge(_: Value) -> Value:
@@ -110,4 +151,4 @@ def eigenvalues(crew: SquareCrew) -> tuple[Value, Value]:
         member.barrier()
         return results.sort(crew)[1]
 
-    return values, member.when(has_splits, merge, crew.columns)
+    return values, member.when(has_splits, merge, crew.columns), finds

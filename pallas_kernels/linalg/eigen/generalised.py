@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import team
-from pallas_kernels.linalg.eigen import householder_ql, register_jacobi
 from pallas_kernels.linalg.eigen import plan as eigen_plan
+from pallas_kernels.linalg.eigen import solver
 from pallas_kernels.linalg.panels import cholesky, moving, phases, substitution
 from pallas_kernels.linalg.panels.crew import Crew, Matrix
 from pallas_kernels.linalg.panels.jobs import Jobs
@@ -25,7 +25,7 @@ from pallas_kernels.team import Buffer, Member, Value
 @dataclasses.dataclass(frozen=True)
 class GeneralisedPlan:
     reduction: Plan  # It also serves for the vectors' way back.
-    ordinary: eigen_plan.RegisterPlan | eigen_plan.TeamPlan
+    ordinary: eigen_plan.Plan
 
     @property
     def kernel(self) -> str:
@@ -43,12 +43,16 @@ def _jobs(a: Any, b: Any, *sizes: Any) -> Jobs:
     return Jobs.each_of(jnp.broadcast_shapes(*(x.shape[:-2] for x in (a, b, *sizes))))
 
 
-def plan(device: team.Device, a: Any, *others: Any, vectors: bool, **_: Any) -> GeneralisedPlan:
+def plan(
+    device: team.Device, a: Any, *others: Any, vectors: bool, subset: range | None, **_: Any
+) -> GeneralisedPlan:
+    """It uses no clusters, which only the very largest of its matrices would gain from."""
+    wanted = (subset or range(a.shape[-1])) if vectors else None
     n, count = padded(a.shape[-1], a.dtype), math.prod(_jobs(a, *others).batch)
     arrays, size = {"pair": Array(n, 2 * n, a.dtype)}, crew_size(n, 2 * n, a.dtype)
     return GeneralisedPlan(
         seat(device, Plan("panel_cholesky", count, a.dtype, arrays, size)),
-        eigen_plan.choose(device, count, a.shape[-1], a.dtype, vectors),
+        eigen_plan.choose(team.Target(device, portable=True), count, a.shape[-1], a.dtype, wanted),
     )
 
 
@@ -94,8 +98,14 @@ def _reduce(
 
 
 def _original_vectors(
-    plan: Plan, target: team.Target, factors: jax.Array, v: jax.Array, sized: dict[str, jax.Array]
+    plan: Plan,
+    target: team.Target,
+    factors: jax.Array,
+    v: jax.Array,
+    sized: dict[str, jax.Array],
+    first: int,
 ) -> list[jax.Array]:
+    """Those from number `first`."""
     jobs = Jobs.each_of(v.shape[:-2])
 
     def body(
@@ -103,15 +113,17 @@ def _original_vectors(
     ) -> None:
         crew = Crew(member, plan)
         u, x = _halves(crew)
-        System("upper").read(crew, jobs.matrix(crew, factor, v.shape), u)
+        System("upper").read(crew, jobs.matrix(crew, factor, factors.shape), u)
         moving.read(crew, jobs.matrix(crew, given, v.shape), x)
         substitution.solve_upper(crew, u, x)
         crew.each_own(0, v.shape[-1], lambda j: phases.turn(crew, x, j))
         crew.barrier()
-        size = member.load(sizes, crew.job) if sizes else v.shape[-1]
+        size = member.load(sizes, crew.job) if sizes else v.shape[-2]
 
         def inside(at: Entries) -> Value:
-            return team.select((at.rows < size) & (at.columns < size), moving.stored(x, at), 0)
+            return team.select(
+                (at.rows < size) & (at.columns + first < size), moving.stored(x, at), 0
+            )
 
         moving.write(crew, jobs.matrix(crew, vectors, v.shape), inside)
 
@@ -132,6 +144,7 @@ def launch(
     *sizes: jax.Array,
     triangle: str | None,
     vectors: bool,
+    subset: range | None,
     **_: Any,
 ) -> list[jax.Array]:
     batch = _jobs(a, b, *sizes).batch
@@ -139,9 +152,8 @@ def launch(
     ordinary, *factors = _reduce(
         plan.reduction, target, {"a": a, "b": b, **sized}, triangle, vectors
     )
-    inputs = {"a": ordinary, **sized}
-    if isinstance(plan.ordinary, eigen_plan.RegisterPlan):
-        w, *v = register_jacobi.eigh(plan.ordinary, target, inputs, None)
-    else:
-        w, *v = householder_ql.eigh(plan.ordinary, target, inputs, None)
-    return [w, *_original_vectors(plan.reduction, target, factors[0], v[0], sized)] if v else [w]
+    w, *v = solver.eigh(plan.ordinary, target, ordinary, sized.get("sizes"), None)
+    subset = subset or range(a.shape[-1])
+    if v:
+        v = _original_vectors(plan.reduction, target, factors[0], v[0], sized, subset.start)
+    return [w[..., subset.start : subset.stop], *v]

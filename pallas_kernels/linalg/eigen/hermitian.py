@@ -1,7 +1,12 @@
-"""Brings a crew's matrix into scratch: Hermitian, scaled, and zero past its size."""
+"""Prepares a matrix for its reduction: Hermitian, scaled, and zero past its size."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from pallas_kernels import team
-from pallas_kernels.linalg import scaling
+from pallas_kernels.linalg import reflections, scaling
 from pallas_kernels.linalg.eigen.columns import reading
 from pallas_kernels.linalg.eigen.crew import SquareCrew
 from pallas_kernels.team import Buffer, Value
@@ -24,7 +29,7 @@ def read_scaled(crew: SquareCrew, a: Buffer, triangle: str | None) -> Value:
         return team.real_where(rows == columns, tile) if triangle else tile
 
     scale, reciprocal = reading.fill_slot(crew, given, inside)
-    half = 0.5 * scaling.headroom(layout.dtype, n)
+    half = 0.5 * reflections.headroom(layout.dtype, n)
 
     def add_adjoint(top: Value, _: None) -> None:
         rows, offsets = top + crew.tile_rows, crew.tile_offsets(layout.pitch, 1)
@@ -38,3 +43,26 @@ def read_scaled(crew: SquareCrew, a: Buffer, triangle: str | None) -> Value:
 
     crew.each_tile(size, add_adjoint, None)
     return scale
+
+
+def scaled_copy(
+    a: jax.Array, sizes: jax.Array | None, triangle: str | None, pitch: int
+) -> tuple[jax.Array, jax.Array]:
+    """The same for a batch in global memory, padded to `pitch`; and the powers of two.
+
+    It is plain lax, which is a small part of the time of a large matrix.
+    """
+    n, real = a.shape[-1], team.part_type(a.dtype)
+    rows, columns = (lax.broadcasted_iota(np.int32, a.shape, axis) for axis in (1, 2))
+    if sizes is not None:
+        a = jnp.where(jnp.maximum(rows, columns) < sizes[:, None, None], a, 0)
+    weights: Value = 0.5 * reflections.headroom(a.dtype, n)
+    if triangle:
+        a = jnp.where(rows >= columns if triangle == "L" else rows <= columns, a, 0)
+        a = jnp.where(rows == columns, a.real.astype(a.dtype), a)
+        weights = jnp.where(rows == columns, weights, 2 * weights).astype(real)
+    largest = jnp.maximum(jnp.abs(a.real), jnp.abs(a.imag)).max((1, 2))
+    scales, reciprocals = scaling.scale_and_reciprocal(scaling.power_below(largest))
+    shrink = reciprocals[:, None, None]
+    a = (a * shrink + a.mT.conj() * shrink) * weights
+    return jnp.pad(a, [(0, 0), (0, pitch - n), (0, pitch - n)]), scales

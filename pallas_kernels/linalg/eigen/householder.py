@@ -5,18 +5,18 @@ k - 1, and leaves v in that column. Each step makes one pass, which applies the 
 multiplies by the next one's vector.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
 from pallas_kernels import team
-from pallas_kernels.linalg import reflections, scaling
-from pallas_kernels.linalg.eigen import tridiagonal
+from pallas_kernels.linalg import reflections
+from pallas_kernels.linalg.eigen import reduced, tridiagonal
 from pallas_kernels.linalg.eigen.columns.basis import multiply_out
 from pallas_kernels.linalg.eigen.columns.products import update_and_multiply
 from pallas_kernels.linalg.eigen.crew import SquareCrew
 from pallas_kernels.linalg.eigen.scratch import product_start, row_factor_place
-from pallas_kernels.team import Value, conjugate
+from pallas_kernels.team import Buffer, Value, conjugate
 
 
 class _Pending(NamedTuple):
@@ -37,7 +37,7 @@ def tridiagonalise(crew: SquareCrew) -> None:
     n, columns = crew.order, crew.columns
     products, result = member.scratch["products"], member.scratch["tridiagonal"]
     in_column, leads = columns < layout.height, crew.rank == 0
-    shrink = 1 / scaling.headroom(layout.dtype, n)
+    shrink = 1 / reflections.headroom(layout.dtype, n)
 
     def load_row(row: Value, count: Value) -> Value:
         offsets = [column * layout.pitch for column in own]
@@ -104,3 +104,23 @@ def form_basis(crew: SquareCrew) -> None:
         return crew.member.load(taus, row_factor_place(crew, k), crew.seated)
 
     multiply_out(crew, crew.size, tau_of)
+
+
+def save_reflections(crew: SquareCrew, reflectors: Buffer, taus: Buffer) -> None:
+    """As `reduced.Reduced` has them."""
+    member, n, width, pitch = crew.member, crew.order, crew.layout.width, reduced.pitch(crew.order)
+    start = crew.index.astype(team.index_type(reflectors.size)) * pitch**2
+    chunk: dict[str, Any] = {"offsets": range(width), "width": width}
+
+    def save_chunk(place: Value, _: None) -> None:
+        k, number = team.divide(place, crew.layout.chunks)
+        top, is_used = number * width, crew.live & crew.seated & (number * width < k)
+        entries = member.load(crew.matrices, crew.place(top, k), is_used, **chunk)
+        member.store(reflectors, start + k * pitch + top, entries, is_used, **chunk)
+
+    def save_tau(k: Value, _: None) -> None:
+        tau = member.load(member.scratch["row_factors"], row_factor_place(crew, k))
+        member.store(taus, crew.index * n + k, tau, crew.live)
+
+    crew.share_range(member.opaque(n * crew.layout.chunks), save_chunk, None)
+    crew.share_range(member.opaque(n), save_tau, None)

@@ -1,12 +1,17 @@
 """The eigensolver's scratch, and where a slot's part of it is."""
 
+from typing import Literal
+
 from pallas_kernels import team
 from pallas_kernels.linalg.eigen.columns.crew import Crew
 from pallas_kernels.linalg.eigen.columns.layout import Layout
 from pallas_kernels.team import Value
 
+# What a crew leaves beside the tridiagonal matrix: nothing more, the reflections, or the vectors.
+Product = Literal["values", "reflectors", "vectors"]
 
-def buffers(layout: Layout, vectors: bool) -> dict[str, team.Scratch]:
+
+def buffers(layout: Layout, leaves: Product) -> dict[str, team.Scratch]:
     n, slots, real = layout.columns, layout.slots, team.part_type(layout.dtype)
     # Some come in two sides, so that one can be written while the other is still being read.
     scratch = {
@@ -15,9 +20,10 @@ def buffers(layout: Layout, vectors: bool) -> dict[str, team.Scratch]:
         "tridiagonal": team.Scratch((n, slots, 2), real),
         **layout.join_scratch,
     }
-    if vectors:
+    if leaves != "values":
         # Each reflection's tau, and then each row's scale in QL.
         scratch["row_factors"] = team.Scratch((n, slots), layout.dtype)
+    if leaves == "vectors":
         scratch["rotations"] = team.Scratch((2, n, slots, 2), real)
     return scratch
 

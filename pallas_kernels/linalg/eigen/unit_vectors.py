@@ -11,11 +11,11 @@ from pallas_kernels.linalg.lone_member import LoneMember
 from pallas_kernels.team import Complex, Value, conjugate
 
 
-def _factor(member: LoneMember, pivot: Value, pivot_squared: Value, length_squared: Value) -> Value:
+def factor(member: LoneMember, pivot: Value, pivot_squared: Value, length_squared: Value) -> Value:
     if isinstance(pivot, Complex):
         return conjugate(pivot) * member.rsqrt(length_squared * pivot_squared)
-    factor = member.rsqrt(length_squared)
-    return jnp.where(pivot < 0, -factor, factor)
+    size = member.rsqrt(length_squared)
+    return jnp.where(pivot < 0, -size, size)
 
 
 def normalised(member: LoneMember, vector: Value, good: Value) -> Value:
@@ -26,8 +26,8 @@ def normalised(member: LoneMember, vector: Value, good: Value) -> Value:
         lambda a, b: team.select(b[0] > a[0], b, a),
         zip(squares, entries, map(jnp.int32, range(len(entries))), strict=True),
     )
-    factor = _factor(member, pivot, square, sum(squares))
-    vector = vector * team.select(good, factor, np.nan)
+    turn = factor(member, pivot, square, sum(squares))
+    vector = vector * team.select(good, turn, np.nan)
     if isinstance(vector, Complex):
         vector = team.real_where(member.arange(len(entries), row.dtype) == row, vector)
     return vector
@@ -49,4 +49,4 @@ def column_factors(crew: Crew, rows: Value, mask: Value) -> tuple[Value, Value]:
     zeros = crew.filled(0, team.part_type(dtype))
     nothing = zeros, crew.filled(0, dtype), crew.filled(0, crew.columns.dtype)
     total, (square, pivots, pivot_rows) = crew.each_tile(rows, measure, (zeros, nothing))
-    return _factor(crew.member, pivots, square, total), pivot_rows
+    return factor(crew.member, pivots, square, total), pivot_rows

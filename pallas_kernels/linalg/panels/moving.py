@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.linalg import scaling
+from pallas_kernels.linalg import reflections, scaling
 from pallas_kernels.linalg.panels.crew import Crew, Matrix, State
 from pallas_kernels.linalg.panels.jobs import Window
 from pallas_kernels.linalg.panels.plan import INDEX
@@ -151,7 +151,7 @@ def read_scaled(crew: Crew, window: Window, matrix: Matrix, conjugated: bool = F
 
     One that is not finite is stored as zeros, and its scale is NaN.
     """
-    headroom = scaling.headroom(crew.dtype, max(window.rows, window.columns))
+    headroom = reflections.headroom(crew.dtype, max(window.rows, window.columns))
     power = read(crew, window, matrix, lambda x, _: team.conjugate(x) if conjugated else x)
     scale, shrink = scaling.scale_and_reciprocal(power * (1 / headroom))
     fill(crew, matrix, lambda at: team.select(scale > 0, stored(matrix, at) * shrink, 0))

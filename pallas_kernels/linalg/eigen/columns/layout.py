@@ -22,7 +22,6 @@ class Layout:
     crew_size: int
     slots: int
     team_size: int
-    in_workspace: bool = False  # Whether the matrices are in global memory, not in shared.
 
     @property
     def width(self) -> int:
@@ -71,7 +70,7 @@ class Layout:
     @property
     def matrix_scratch(self) -> dict[str, team.Scratch]:
         size = self.matrix_start(self.slots - 1) + self.columns * self.pitch
-        return {"matrices": team.Scratch((size,), self.dtype, level=int(self.in_workspace))}
+        return {"matrices": team.Scratch((size,), self.dtype)}
 
     def columns_start(self, slot: Any, count: int) -> Any:
         """Of a slot's part of `column_scratch(count)`."""

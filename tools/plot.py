@@ -45,7 +45,7 @@ def _draw_sizes(axes: Axes, rows: list[dict[str, Any]], lines: list[tuple[str, s
         shapes = sorted((row["shape"][-1], row["shape"][0], row[time]) for row in chosen)
         points = {n: 1e6 * ms / batch for n, batch, ms in shapes}
         axes.loglog(list(points), list(points.values()), marker="o", markersize=3, label=label)
-    ticks = [2, 4, 8, 16, 32, 64, 128]
+    ticks = [2**i for i in range(1, max(points).bit_length())]
     axes.set_xticks(ticks, map(str, ticks))
     axes.set_xticks([], minor=True)
     axes.set(xlabel="n", ylabel="nanoseconds for each matrix", title="n x n float32 matrices")

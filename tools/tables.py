@@ -34,6 +34,9 @@ HEADLINES = {
     "`eigh`, long float32 batches of 3 x 3 / 8 x 8 / 32 x 32 / 128 x 128": (
         r"eigh/eigh \d{4,}x(3x3|8x8|32x32|128x128) float32"
     ),
+    "`eigh`, of 256 matrices of 256 x 256 / 128 of 512 x 512 / 32 of 1024 x 1024": (
+        r"eigh-large/eigh (256x256x256|128x512x512|32x1024x1024) float32"
+    ),
     "`linalg.svd`, long float32 batches of 3 x 3 / 8 x 8 / 32 x 32": (
         r"linalg/svd \d+x(3x3|8x8|32x32) float32"
     ),
@@ -49,7 +52,7 @@ HEADLINES = {
 TIMES = {
     "filters": r"correlate/[^,]*|gaussian/.*",
     "layers": r"(conv|dense)/.*, forward|convnext/.*|resnet/ResNet.*",
-    "eigh": r"eigh/eigh .*|scale/.* eigh .*, pallas",
+    "eigh": r"eigh(-large)?/(eigh|powmh) .*|scale/.* eigh .*, pallas",
     "linalg": r"linalg/.*",
     "fused": r"fused/.*",
     "padding": r"padding/.*",
@@ -64,7 +67,7 @@ RELATIVE_TIMES = {
     "A depthwise or grouped layer's gradient, over its peer's": (r"conv/(?!.*dilation).* gradient"),
     "A dense layer's gradient, over cuDNN's": r"dense/.* gradient",
     'One pass of a ResNet-50 layer under `"auto"`, over `lax`': r"resnet/conv .*",
-    "`eigvalsh` from n = 16, over our `eigh`": r"eigh/eigvalsh .*",
+    "`eigvalsh` from n = 16, over our `eigh`": r"eigh(-large|-sizes)?/eigvalsh .*",
     "`inv_sqrtmh` of 3 x 3 matrices or its gradient, over our `eigh`": r"eigh/inv_sqrtmh .*",
     '`"auto"` on tiny to huge problems, over the reference': r"auto/.*",
     '`fused_vmap` under `"auto"` on tiny to large samples, over `jax.vmap`': r"fused-sizes/.*",
@@ -75,7 +78,7 @@ OVERHEADS = {
     "Filters and Gaussians": r"(correlate|gaussian)/.*",
     "Filters of 100,000 taps": r"scale/.* by (100000|317x317) .*",
     "Layers": r"(conv|dense)/.*",
-    "`eigh` and matrix functions, to n = 128": r"eigh(-sizes)?/.*",
+    "`eigh` and matrix functions": r"eigh(-large|-sizes)?/.*",
     "The rest of `linalg`, and `eigh` with `b`": r"linalg(-sizes)?/.*",
     "`fused_vmap`, and the gradients of tiny `eigh` and `logmh`": r"fused(-sizes)?/.*",
     "Padding": r"padding/.*",

@@ -29,6 +29,7 @@ FAMILIES: dict[str, Callable[[], Iterable[Row | Total]]] = {
     "dense": dense.dense_rows,
     "resnet": dense.resnet_rows,
     "eigh": linalg.eigh_rows,
+    "eigh-large": linalg.large_rows,
     "eigh-sizes": linalg.size_rows,
     "linalg": factorisations.linalg_rows,
     "linalg-sizes": factorisations.size_rows,

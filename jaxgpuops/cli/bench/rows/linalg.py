@@ -1,5 +1,6 @@
 """The benchmark's rows for the eigensolver and the matrix functions."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -48,6 +49,57 @@ def rows_for_matrices(n: int, batch: int, dtype: str) -> Iterator[Row]:
             bytes_moved=a.nbytes + value_bytes,
             baseline=("our eigh", f"eigh {name}"),
         )
+
+
+def subset_rows(n: int, batch: int, count: int) -> Iterator[Row]:
+    """The lowest few pairs, and the gradient of those values."""
+    a = normal((batch, n, n), "float32")
+    name, checked = f"eigh {by(a.shape)} float32, lowest {count}", _hermitian(_checked(a, n))
+    w, v = (x[..., :count] for x in np.linalg.eigh(checked))
+
+    def error(result: Any) -> float:
+        vectors = _checked(result[1], n)
+        residual = _distance(checked @ vectors, vectors * w[:, None])
+        return float(np.maximum(residual, _distance(vectors.mT @ vectors, np.eye(count))))
+
+    def gradient_by(values: Any) -> Any:
+        return jax.grad(lambda a: jnp.sin(values(a)).sum())
+
+    yield Row(
+        name,
+        functools.partial(jgo.eigh, subset_by_index=(0, count)),
+        [a],
+        error,
+        a.nbytes + batch * (n + 1) * count * a.dtype.itemsize,
+        {"cuSOLVER": lambda a: [x[..., :count] for x in jnp.linalg.eigh(a)]},
+    )
+    yield Row(
+        f"{name}, gradient of the values",
+        gradient_by(functools.partial(jgo.eigvalsh, subset_by_index=(0, count))),
+        [a],
+        lambda result: _distance(_checked(result, n), (v * np.cos(w)[:, None]) @ v.mT),
+        2 * a.nbytes,
+        {"cuSOLVER": gradient_by(lambda a: jnp.linalg.eigvalsh(a)[..., :count])},
+    )
+
+
+def shampoo_row(n: int, batch: int) -> Row:
+    """Inverse fourth roots of singular statistics, with a floor relative to the largest value."""
+    gradients, share = normal((batch, n, n // 2), "float32"), 1e-3
+    a = jnp.matmul(gradients, gradients.mT, precision="highest")
+
+    def root(xp: Any, a: Any, **how: Any) -> Any:
+        w, v = xp.linalg.eigh(a)
+        return xp.matmul(v * xp.maximum(w, share * w[:, -1:])[:, None] ** -0.25, v.mT, **how)
+
+    return Row(
+        f"powmh {by(a.shape)} float32, relative floor",
+        lambda a: jgo.powmh(a, -0.25, relative_floor=share),
+        [a],
+        lambda result: _distance(_checked(result, n), root(np, _checked(a, n).real)),
+        2 * a.nbytes,
+        {"cuSOLVER": functools.partial(root, jnp, precision="highest")},
+    )
 
 
 def function_rows(batch: int, eigh_row: str) -> Iterator[Row]:
@@ -104,9 +156,31 @@ def eigh_rows() -> Iterator[Row]:
     yield from function_rows(2**20, f"eigh {2**20}x3x3 float32")
 
 
+def large_rows() -> Iterator[Row]:
+    """Long and short batches of large matrices, a subset, and an optimiser's roots."""
+    for n, batch, dtype in [
+        (192, 512, "float32"),
+        (256, 256, "float32"),
+        (256, 32, "float32"),
+        (352, 40, "float32"),
+        (512, 128, "float32"),
+        (512, 8, "float32"),
+        (1024, 32, "float32"),
+        (1024, 4, "float32"),
+        (256, 128, "float64"),
+        (256, 128, "complex64"),
+        (128, 256, "complex128"),
+    ]:
+        yield from rows_for_matrices(n, batch, dtype)
+    yield from subset_rows(128, 1024, 4)
+    yield shampoo_row(512, 64)
+
+
 def size_rows() -> Iterator[Row]:
     """Time against n, on batches that fill the GPU."""
     for n in 2, 3, 4, 6, 8, 11, 12, 16, 17, 20, 24, 32, 33, 40, 48, 64, 65, 80, 96, 128:
         # `eigh_rows` already has 2^20 of the two smallest.
         batch = 10**6 if n < 4 else min(2**20, 2**25 // n**2)
         yield from rows_for_matrices(n, batch, "float32")
+    for n in 129, 160, 161, 224, 257, 320, 384, 448, 640, 768, 896:
+        yield from rows_for_matrices(n, 2**25 // n**2, "float32")

@@ -46,7 +46,7 @@ def _largest_rows() -> Iterator[Row]:
     for shape, taps in ((2**20,), (100_000,)), ((1024, 1024), (317, 317)):
         rows = filtering.rows_for_filter(shape, taps, "float32")
         yield from map(_alone, itertools.islice(rows, 3))  # With its two gradients.
-    row = next(linalg.rows_for_matrices(512, 132, "float32"))
+    row = next(linalg.rows_for_matrices(1024, 8, "complex128"))
     kernel = functools.partial(jgo.eigh, implementation="pallas")
     yield dataclasses.replace(row, name=f"scale: {row.name}, pallas", ours=kernel)
 

@@ -68,6 +68,10 @@ class LockstepMember(Member):
     def schedule_fence(self, value: Value) -> None:
         """There is no schedule."""
 
+    def rounded_once(self, value: Value) -> Value:
+        """XLA may compute it anew for each use, and fuse another product with its sum each time."""
+        return lax.optimization_barrier(value)
+
     def _in_every_thread(self, value: Value) -> Value:
         width = len(self.lane)
         return jax.tree.map(lambda x: jnp.broadcast_to(x, (*jnp.shape(x)[:-1], width)), value)

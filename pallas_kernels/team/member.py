@@ -171,6 +171,10 @@ class Member(abc.ABC):
     def schedule_fence(self, value: Value) -> None:
         """Has the compiler finish `value` before it schedules what follows. Only speed changes."""
 
+    def rounded_once(self, value: Value) -> Value:
+        """`value`, with the same bits in all its uses. On a GPU every value has."""
+        return value
+
     @abc.abstractmethod
     def stack(self, scalars: Sequence[Value]) -> Value:
         """The vector of these scalars."""

@@ -86,8 +86,8 @@ def test_pallas_never_falls_back():
 @pytest.mark.parametrize("implementation", ["pallas", "interpret"])
 @pytest.mark.parametrize("f", [jgo.eigh, jgo.logmh])
 def test_a_problem_with_no_kernel_is_refused_while_tracing(f, implementation):
-    with pytest.raises(ValueError, match="513 x 513"):
-        jax.eval_shape(functools.partial(f, implementation=implementation), array(513, 513))
+    with pytest.raises(ValueError, match="1025 x 1025"):
+        jax.eval_shape(functools.partial(f, implementation=implementation), array(1025, 1025))
 
 
 @pytest.mark.parametrize("platform", ["cpu", "rocm", "tpu"])
@@ -237,6 +237,6 @@ def test_a_notebook_shows_repeated_steps_once():
 
 
 def test_explain_says_why_it_takes_the_reference():
-    (step,) = jgo.explain(jgo.eigh, array(513, 513), device="H100")
-    assert step.kernel == "reference" and "513 x 513" in step.reason
+    (step,) = jgo.explain(jgo.eigh, array(1025, 1025), device="H100")
+    assert step.kernel == "reference" and "1025 x 1025" in step.reason
     assert "No jaxgpuops" in str(jgo.explain(jax.numpy.sin, 1.0))

@@ -62,7 +62,8 @@ def _count_below(crew: SquareCrew, first: Value, last: Value, points: Value) -> 
         factor = scaling.ratio(1, scaling.power_below([previous * radius, current]))
         previous, current = previous * factor, current * factor
         for diagonal, square in reversed(tridiagonal.load_pairs(crew, crew.slot, top, rows)):
-            previous, current = current, (diagonal - points) * current - square * previous
+            following = crew.member.rounded_once((diagonal - points) * current - square * previous)
+            previous, current = current, following
             changes += scaling.signs_differ(previous, current)
         return previous, current, changes
 

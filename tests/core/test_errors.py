@@ -151,6 +151,7 @@ BAD_CALLS = [
         (lambda f=f: jgo.funmh(SQUARE, f), ValueError, "is not elementwise.*call eigh")
         for f in (jnp.sort, jnp.cumsum, jax.nn.softmax, lambda w: w / w[-1], lambda w: w / len(w))
     ),
+    (lambda: jgo.funmh(SQUARE, lambda w: w / jnp.median(w)), ValueError, "not elementwise.*rank"),
     (lambda: jgo.sqrtmh(SQUARE, relative_floor=1j), TypeError, "relative_floor has dtype complex"),
     (lambda: jgo.logmh(SQUARE, relative_floor=[1, 2]), ValueError, "relative_floor has shape"),
     (lambda: jgo.funmh(SQUARE, lambda w: w / w.sum()), ValueError, "f=.*elementwise"),

@@ -143,6 +143,14 @@ def test_repeated_values_have_a_first_derivative_and_no_second(implementation, x
     np.testing.assert_allclose(*projectors, atol=1e-12, equal_nan=False)
 
 
+@pytest.mark.parametrize("b", [None, np.eye(N)])
+def test_an_empty_batch(b, x64):
+    a = np.zeros((0, N, N))
+    w, v = jax.vmap(lambda a: of_subset(a, b))(a)
+    assert (w.shape, v.shape) == ((0, 3), (0, N, 3))
+    assert jax.grad(lambda a: of_subset(a, b)[0].sum())(a).shape == a.shape
+
+
 def launches(f, n):
     """The first result's shape, for each kernel that the compiler keeps."""
     text = compile_for_gpu(f, ((7, n, n), "float32")).as_text()

@@ -96,3 +96,19 @@ def test_a_repeated_largest_value_has_no_derivative_only_if_the_floor_is_reached
     above, floored, zero = run(gradient, a, implementation=any_implementation)
     np.testing.assert_allclose(above, np.linalg.inv(a[0]), atol=1e-5)
     assert np.isnan(floored).all() and not zero.any()
+
+
+@pytest.mark.quick("reference")
+def test_a_floor_of_zero_has_the_derivatives_of_a_fixed_one(any_implementation):
+    a, shares = (
+        np.float32([np.diag(w) for w in ([-1, 4], [-1, -4], [0, 0])]),
+        np.float32([0, 0.1, 0.1]),
+    )
+
+    def derivatives(a, **how):
+        f = functools.partial(jgo.sqrtmh, floor=0, **how)
+        return jax.jvp(f, (a,), (jnp.ones_like(a),))[1], jax.grad(lambda a: f(a).sum())(a)
+
+    expected = [[[0, 0.4], [0.4, 0.25]], np.zeros((2, 2)), np.zeros((2, 2))]
+    for result in run(derivatives, a, relative_floor=shares, implementation=any_implementation):
+        np.testing.assert_allclose(result, expected, atol=1e-6)

@@ -108,7 +108,7 @@ def _decompose(
     wanted = None if subset is None else as_subset(subset, a.shape[-1], "eigenvalues")
     if b is not None:
         a, b = _as_pair(a, b)
-    saves_work = wanted and subsets.saves_work(a) and (b is None or b.size != 0)
+    saves_work = wanted and subsets.saves_work(a)
     options: dict[str, Any] = {
         "vectors": vectors,
         "subset": range(wanted.start, wanted.stop) if wanted and saves_work else None,

@@ -183,23 +183,20 @@ def _of_positive(
     implementation: Implementation,
 ) -> jax.Array:
     a, sizes = _checked(a, sizes, implementation)
-    if is_relative := relative_floor is not None:
-        floors = {"floor": -np.inf if floor is None else floor, "relative_floor": relative_floor}
-    else:
-        floors = {} if floor is None else {"floor": floor}
+    if relative_floor is not None:
+        floor = float(np.finfo(a.dtype).min) if floor is None else floor
+        f = scalar.RelativelyFloored(f)
+        arguments = {**arguments, "floor": floor, "relative_floor": relative_floor}
+    elif floor is not None:
+        f, arguments = scalar.Floored(f), {**arguments, "floor": floor}
     parameters = []
-    for name, value in {**arguments, **floors}.items():
+    for name, value in arguments.items():
         x = _as_parameter(name, value, a)
         if jnp.iscomplexobj(x):
             raise TypeError(f"{name} has dtype {x.dtype}; pass real numbers, or use funmh.")
         parameters.append(x.astype(np.finfo(a.dtype).dtype))
-    function = MatrixFunction(
-        function_name,
-        (scalar.Floored(f) if floors else f,),
-        implementation,
-        not floors,
-        is_relative,
-    )
+    how = {"rounds_up": floor is None, "has_relative_floor": relative_floor is not None}
+    function = MatrixFunction(function_name, (f,), implementation, **how)
     return _built_in(function, a, parameters, sizes)
 
 

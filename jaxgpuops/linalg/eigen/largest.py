@@ -8,9 +8,10 @@ from jax import lax
 from jaxgpuops._core.sharding import shard_batch_like, vary_alike
 from jaxgpuops.linalg.eigen import derivative
 from jaxgpuops.linalg.eigen.followed import followed
+from jaxgpuops.linalg.eigen.radius import spectral_radius
 from jaxgpuops.linalg.matrices import hermitian
 
-TIED_WITHIN = 32  # In ε of the largest value, which is then repeated and has no derivative.
+TIED_WITHIN = 32  # In ε max|w|. The largest value is then repeated, and has no derivative.
 
 
 def _tangent(
@@ -31,20 +32,20 @@ def _tangent(
     return [(top.conj() * (da * top[..., None, :]).sum(-1)).sum(-1).real * weight]
 
 
-def raised_floor(
+def floors(
     a: jax.Array, w: jax.Array, v: jax.Array, floor: jax.Array, share: jax.Array
-) -> jax.Array:
-    """The larger of `floor` and `share` times the largest value. (w, v) has no derivatives.
+) -> tuple[jax.Array, jax.Array]:
+    """The parameters of a `scalar.RelativelyFloored`. (w, v) has no derivatives.
 
     Padding has vectors of zeros, and repeats the first value.
     """
     floor, share = (shard_batch_like(x, jax.typeof(w), w.ndim - 1) for x in (floor, share))
     largest = w.max(-1)
+    floor = jnp.maximum(*vary_alike([floor, share * largest]))
     relative = lax.stop_gradient(share) * largest
-    binds = (relative >= lax.stop_gradient(floor)) & (relative >= w[..., 0])
-    reach = TIED_WITHIN * float(np.finfo(w.dtype).eps) * jnp.abs(largest)
+    binds = (relative == lax.stop_gradient(floor)) & (relative != 0) & (relative >= w[..., 0])
+    reach = TIED_WITHIN * float(np.finfo(w.dtype).eps) * spectral_radius(w)
     is_top = (w >= (largest - reach)[..., None]) & (v != 0).any(-2) & binds[..., None]
-    is_repeated = (is_top.sum(-1, np.int32) > 1) & (lax.stop_gradient(share) != 0)
-    weight = jnp.where(is_repeated, np.nan, jnp.ones_like(largest))
+    weight = jnp.where(is_top.sum(-1, np.int32) > 1, np.nan, jnp.ones_like(largest))
     (largest,) = followed(_tangent, hermitian(a, None), [largest], w, v, is_top, weight)
-    return jnp.maximum(*vary_alike([floor, share * largest]))
+    return floor, jnp.where(binds, share * largest, 0)

@@ -34,7 +34,8 @@ def eigh(
     **_: Any,
 ) -> list[jax.Array]:
     if 0 in a.shape:
-        return [jnp.zeros(a.shape[:-1], a.real.dtype), a][: 1 + vectors]
+        empty = [jnp.zeros(a.shape[:-1], a.real.dtype), a][: 1 + vectors]
+        return [picked(x, subset) for x in empty]
     a = leading_square(hermitian(a, triangle) if triangle else a, sizes)
     # Scaling by a power of two is exact, and keeps the solver from overflow and underflow.
     info = jnp.finfo(a.dtype)

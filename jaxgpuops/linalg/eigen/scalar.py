@@ -53,9 +53,31 @@ class Floored:
         return jnp.where(above, self.f(jnp.where(above, x, 1), *others), self.f(floor, *others))
 
 
+@dataclasses.dataclass(frozen=True)
+class RelativelyFloored:
+    """`Floored`, with one more parameter: the same floor as it follows the matrix, or else zero.
+
+    A floor of zero never does, since f may have an infinite slope there.
+    """
+
+    f: Callable[..., jax.Array]
+
+    def __call__(self, x: jax.Array, *parameters: jax.Array) -> jax.Array:
+        *others, floor, following = parameters
+        follows = following != 0
+        raised = self.f(jnp.where(follows, following, 1), *others)
+        return jnp.where(follows & (x <= floor), raised, Floored(self.f)(x, *others, floor))
+
+
+def _takes_one_for_many(equation: Any) -> bool:
+    if equation.primitive.name in ("sort", "argmax", "argmin"):
+        return equation.invars[0].aval.size == 1
+    return equation.primitive.name.startswith("reduce_") and equation.params.get("axes") == ()
+
+
 def _reduces_a_scalar(jaxpr: Any) -> bool:
     return any(
-        (equation.primitive.name.startswith("reduce_") and equation.params.get("axes") == ())
+        _takes_one_for_many(equation)
         or any(map(_reduces_a_scalar, jaxprs_in_params(equation.params)))
         for equation in jaxpr.eqns
     )
@@ -94,7 +116,7 @@ def _trace_elementwise(f: Any, scalars: Sequence[Any]) -> Any:
         shapes = jax.tree.map(lambda x: x.shape, result)
         raise _not_elementwise(f, f"for one eigenvalue it returns shape {shapes}, not one number")
     if _reduces_a_scalar(traced.jaxpr):  # As w / w.sum() does, which would quietly give 1.
-        raise _not_elementwise(f, "it takes a sum or an extreme of its eigenvalues")
+        raise _not_elementwise(f, "it takes a sum, a rank or an extreme of its eigenvalues")
     return traced
 
 

@@ -13,10 +13,10 @@ MIB = 2**20
 def why_slower(
     device: team.Device, batch: int, n: int, dtype: np.dtype, vectors: bool
 ) -> str | None:
-    """cuSOLVER can spread a single matrix over all the SMs."""
+    """cuSOLVER can spread a single matrix over all the SMs, and has tensor cores for float64."""
     size, has_clusters = n * n * dtype.itemsize, team.Target(device).largest_cluster > 1
     if has_clusters:
-        is_slower = vectors and batch == 1 and size > 12 * MIB
+        is_slower = vectors and size > 12 * MIB and not 1 < batch < 40
     else:
         is_slower = size > (MIB if batch == 1 else 8 * MIB)
     return "cuSOLVER is faster on this many matrices of this size" if is_slower else None

@@ -13,8 +13,7 @@ from jaxgpuops._core import rule_primitive, wide
 from jaxgpuops._core.choice import Implementation
 from jaxgpuops._core.sharding import shard_batch_like
 from jaxgpuops.fusion.tangents import DERIVATIVE
-from jaxgpuops.linalg.eigen import frechet, scalar
-from jaxgpuops.linalg.eigen.largest import raised_floor
+from jaxgpuops.linalg.eigen import frechet, largest, scalar
 from jaxgpuops.linalg.eigen.primitive import solve_at
 from jaxgpuops.linalg.eigen.radius import spectral_radius
 from jaxgpuops.linalg.eigen.sizes import leading_square, leading_values
@@ -67,7 +66,7 @@ class MatrixFunction:
             parameters += (_rounding_allowance(w, sizes),)
         a = leading_square(a, sizes)
         if self.has_relative_floor:
-            parameters = *parameters[:-2], raised_floor(a, w, v, *parameters[-2:])
+            parameters = *parameters[:-2], *largest.floors(a, w, v, *parameters[-2:])
         results = [frechet.derivative(f, (a, w, v), parameters, []) for f in self.parts]
         if len(results) == 1:
             return leading_square(results[0], sizes)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.interpreters import ad
 
 from jaxgpuops._core import rule_primitive
@@ -22,7 +23,7 @@ Rule = Callable[[Sequence[Any]], tuple[Sequence[jax.Array], Sequence[Any]]]
 
 def saves_work(a: jax.Array) -> bool:
     """Otherwise the solver finds all the vectors at once, and a subset is a slice of them."""
-    return isinstance(a.shape[-1], int) and a.size != 0 and plan.divides(a.shape[-1], a.dtype)
+    return isinstance(a.shape[-1], int) and plan.divides(a.shape[-1], a.dtype)
 
 
 def picked(x: jax.Array, subset: range | None) -> jax.Array:
@@ -75,6 +76,9 @@ def jvp(
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     """The tangents are A's, and any B's. `solution` is the subset's, with no derivatives."""
     w, v = solution
+    if 0 in v.shape:
+        empty = list(solution[: len(whole_rule(tangents)[0])])
+        return empty, list(map(jnp.zeros_like, empty))
     short, whole = zip(*([None] * 2 if x is None else _fork(x) for x in tangents), strict=True)
     results, (dw, *dv) = ([picked(x, subset) for x in xs] for xs in whole_rule(whole))
 

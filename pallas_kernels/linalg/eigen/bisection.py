@@ -67,10 +67,9 @@ def _count_below(crew: SquareCrew, first: Value, last: Value, points: Value) -> 
             changes += scaling.signs_differ(previous, current)
         return previous, current, changes
 
-    ((corner, _),) = tridiagonal.load_pairs(crew, crew.slot, last, 1)
-    previous, current = crew.filled(1, points.dtype), corner - points
-    start = previous, current, scaling.signs_differ(previous, current)
-    return crew.member.loop_back(first, last, rows_at_once, extend, start)[2]
+    ones = crew.filled(1, points.dtype)
+    start = 0 * ones, ones, crew.filled(0, crew.columns.dtype)
+    return crew.member.loop_back(first, last + 1, rows_at_once, extend, start)[2]
 
 
 def _grid(first: Value, last: Value, interval: Interval) -> tuple[Value, Callable[[Value], Value]]:

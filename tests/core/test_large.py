@@ -127,7 +127,7 @@ class TestPast2To31Elements:
 
         def last_of_many(a):
             scales = jnp.ones((2**31 // n**2 + 2, 1, 1)).at[:-1].set(-1)
-            return [x[-1] for x in solve(a * scales)]
+            return [x[-1] for x in solve(a[None] * scales)]
 
         jax.tree.map(assert_same, jax.jit(last_of_many)(a), list(solve(a)))
 

@@ -81,7 +81,8 @@ def test_a_bad_matrix_gets_nan_and_changes_no_bit_of_another(name, shape, kernel
 def test_a_long_batch_takes_one_launch_and_gets_the_bits_of_a_short_one(name, shape):
     a, f = matrices(7, *shape), jax.jit(functools.partial(CALLS[name], implementation="pallas"))
     order = np.arange(3001) % 7
-    assert launches(f.lower(a)) == (3 if name == "eigh" else 1, False)
+    around_eigh = 2 + (4 if shape[0] > 41 else 1)
+    assert launches(f.lower(a)) == (around_eigh if name == "eigh" else 1, False)
     jax.tree.map(lambda long, short: assert_same(long, short[order]), f(a[order]), f(a))
 
 

@@ -23,11 +23,16 @@ from pallas_kernels.linalg.eigen.rows.plan import BUNDLE, ClusterPlan
 from pallas_kernels.team import Buffer, ClusterMember, Value, conjugate
 
 Exchanged = tuple[Value, Value]  # Some rows' entries of A x, and of the next column.
+REFLECTION = len(reflections.Reflection._fields)
 TILES_IN_FLIGHT = 4  # For each thread, from global memory.
 
 
 class _Reducer:
-    """One thread's part. It keeps the entries team_rank, team_rank + team_size, ... of a vector."""
+    """One thread's part. It keeps the entries team_rank, team_rank + team_size, ... of a vector.
+
+    The scratch "column" has x, then its `Reflection`, and then the last entry of p = tau A v.
+    "held" has the panel at first. Later it has the team's rows, and then the last v and w.
+    """
 
     def __init__(
         self,
@@ -107,7 +112,7 @@ class _Reducer:
         reflection = reflections.form(member, norm_squared, member.load(self.column, k - 1))
         numbers = member.stack([team.convert(x, plan.dtype) for x in reflection])
         member.store(
-            self.column, plan.pitch, numbers, lane == 0, offsets=range(4), width=plan.width
+            self.column, plan.pitch, numbers, lane == 0, offsets=range(REFLECTION), width=plan.width
         )
 
     def start_column(self, k: Value, column: Value) -> None:
@@ -126,7 +131,7 @@ class _Reducer:
         kept: tuple[Value, int],
         correct: Callable[[Exchanged], Exchanged] = lambda found: found,
     ) -> None:
-        """All that follows the pass. It holds v and w as two rows of (start, pitch) in `kept`."""
+        """All that follows the pass. `kept` is the start and the pitch of v and w in scratch."""
         member, plan, is_last = self.member, self.plan, self.places == k - 1
         # The last warp is the first to run out of rows.
         is_last_warp = member.team_rank >= plan.team_size - team.WARP_SIZE
@@ -137,18 +142,18 @@ class _Reducer:
 
         x = self.load_own(self.column, 0, k)
         beside, pivot, tau, weight = member.unstack(
-            self.group.load_run((self.column, 0), plan.pitch, 4)
+            self.group.load_run((self.column, 0), plan.pitch, REFLECTION)
         )
         beside, weight = team.real_part(beside), team.real_part(weight)
         product, column = correct(
             tuple(self.load_own(self.exchange, at, k) for at in self.exchanged(k))
         )
         v, p = team.select(is_last, pivot, x), (product - column * beside) * tau
-        member.store(self.column, plan.pitch + 4, p, is_last, offsets=[0] * len(self.own))
+        member.store(self.column, plan.pitch + REFLECTION, p, is_last, offsets=[0] * len(self.own))
         # In this order no product is of three entries, which could leave the range.
         half_vp = 0.5 * self.team_sum(team.real_product(v, p))
         w = p - v * weight * half_vp
-        last_w = member.load(self.column, plan.pitch + 4) - pivot * weight * half_vp
+        last_w = member.load(self.column, plan.pitch + REFLECTION) - pivot * weight * half_vp
 
         for i, vector in enumerate([v, w]):
             self.store_own(

@@ -43,7 +43,8 @@ def _draw_sizes(axes: Axes, rows: list[dict[str, Any]], lines: list[tuple[str, s
         chosen = [row for row in rows if re.fullmatch(pattern, row["name"])]
         # The longest batch of each size is the last to be stored.
         shapes = sorted((row["shape"][-1], row["shape"][0], row[time]) for row in chosen)
-        points = {n: 1e6 * ms / batch for n, batch, ms in shapes}
+        filling = [(n, batch, ms) for n, batch, ms in shapes if batch >= min(10**6, 2**23 / n**2)]
+        points = {n: 1e6 * ms / batch for n, batch, ms in filling}
         axes.loglog(list(points), list(points.values()), marker="o", markersize=3, label=label)
     ticks = [2**i for i in range(1, max(points).bit_length())]
     axes.set_xticks(ticks, map(str, ticks))

@@ -102,6 +102,11 @@ def in_each_thread(
     return inlined(*refs, *arrays)
 
 
+def as_words(values: Sequence[Value]) -> list[Value]:
+    """As the 32-bit operands of an instruction."""
+    return [jnp.asarray(value).astype(np.int32) for value in values]
+
+
 def _element(registers: Registers | None, i: int) -> Any:
     """Element i of a vector; a scalar stands for all of them, and None stays None."""
     return registers and registers[i if len(registers) > 1 else 0]

@@ -13,7 +13,7 @@ MIB = 2**20
 def why_slower(
     device: team.Device, batch: int, n: int, dtype: np.dtype, vectors: bool
 ) -> str | None:
-    """cuSOLVER can spread a single matrix over all the SMs, and has tensor cores for float64."""
+    """cuSOLVER can spread a single matrix over all the SMs."""
     size, has_clusters = n * n * dtype.itemsize, team.Target(device).largest_cluster > 1
     if has_clusters:
         is_slower = vectors and size > 12 * MIB and not 1 < batch < 40

@@ -4,7 +4,8 @@ A group of lanes keeps a strip of columns in its registers from start to end, wi
 rows dealt out in turn. The reflections pass through shared memory in panels. Each makes two
 products with the strip, at the type's full precision, and no column's sums depend on another's.
 
-That is about as fast as cuBLAS on blocks of reflections, which takes far longer to compile.
+XLA's products with blocks of reflections take far longer to compile. They were slower at n = 256 in
+float64, but twice as fast at n = 1024 in complex128.
 """
 
 import dataclasses
@@ -35,7 +36,8 @@ class BackPlan:
     wanted: range
     group_size: int
     strip: int  # Its columns.
-    team_size: int
+
+    team_size = team.WARPGROUP_SIZE
 
     @property
     def width(self) -> int:
@@ -74,9 +76,9 @@ def choose(device: team.Device, batch: int, n: int, dtype: np.dtype, wanted: ran
     chunks = team.ceil_div(n * dtype.itemsize, team.ACCESS_BYTES)
     group_size = 1 << (team.ceil_div(chunks, USUAL_CHUNKS) - 1).bit_length()
     group_size = min(max(group_size, 4), team.WARP_SIZE)
-    bands, groups = team.ceil_div(chunks, group_size), team.WARPGROUP_SIZE // group_size
+    bands, groups = team.ceil_div(chunks, group_size), BackPlan.team_size // group_size
     for strip in 4, 2, 1:
-        plan = BackPlan(batch, n, dtype, wanted, group_size, strip, team.WARPGROUP_SIZE)
+        plan = BackPlan(batch, n, dtype, wanted, group_size, strip)
         fills = plan.policy.league_size >= device.sm_count and strip * groups < 2 * len(wanted)
         if fills and bands * strip <= STRIP_CHUNKS:
             break

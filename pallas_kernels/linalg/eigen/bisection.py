@@ -115,7 +115,7 @@ def eigenvalues(crew: SquareCrew, part: Value, parts: int) -> tuple[Value, Value
     """The thread's values, their places in ascending order, and whether it found them at all.
 
     Past the size they mean nothing. Several teams may have the same matrices, and then each is a
-    `part` in which only one warpgroup bisects. Blocks' values need sorting, so those go to part 0.
+    `part` in which only some warpgroups bisect. Blocks' values need sorting, so those go to part 0.
     """
     member, real = crew.member, team.part_type(crew.layout.dtype)
     radius, zeros = RADIUS[real.name], crew.filled(0, real)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.team.cluster.member import ClusterMember
+from pallas_kernels.team.indexing import ACCESS_BYTES
 from pallas_kernels.team.interpreter import InterpretedMember
 from pallas_kernels.team.member import Buffer
 from pallas_kernels.team.values import Value
@@ -26,22 +27,13 @@ class InterpretedClusterMember(ClusterMember, InterpretedMember):
         self.load(mailboxes, mailboxes.size, condition)
 
     def _send(
-        self,
-        turn: Value,
-        rank: Value,
-        buffer: Buffer,
-        index: Value,
-        vector: Value,
-        mask: Value,
-        *,
-        offsets: range,
-        width: int,
+        self, turn: Value, rank: Value, buffer: Buffer, index: Value, chunk: Value, mask: Value
     ) -> None:
         self._fault_if(mask & ((rank < 0) | (rank >= self.cluster_size)))
-        self.store(self._in_team(buffer, rank), index, vector, mask, offsets=offsets, width=width)
+        self._store_chunk(self._in_team(buffer, rank), index, chunk, mask)
         mailboxes = self._in_team(self.scratch["mailboxes"], rank)
         counts = mailboxes.ref[...].at[self._locate(mailboxes, turn & 1, mask, None, 1)]
-        mailboxes.ref[...] = counts.add(len(offsets) * buffer.dtype.itemsize, mode="drop")
+        mailboxes.ref[...] = counts.add(ACCESS_BYTES, mode="drop")
 
     def _receive(self, turn: Value, byte_count: Value) -> None:
         mailboxes = self.scratch["mailboxes"]

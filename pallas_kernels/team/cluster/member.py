@@ -10,7 +10,6 @@ has received the turn before last. That holds if each team that is sent anything
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,7 @@ from pallas_kernels.team.indexing import ACCESS_BYTES, divide
 from pallas_kernels.team.member import Buffer, Member
 from pallas_kernels.team.policy import WARPGROUP_SIZE, TeamPolicy, lane_count
 from pallas_kernels.team.scratch import Scratch
-from pallas_kernels.team.values import Value, length_of, real_part
+from pallas_kernels.team.values import Value
 
 CLUSTER_SCRATCH = {"mailboxes": Scratch((2,), np.int64)}  # Its policy must have this.
 
@@ -34,15 +33,13 @@ class ClusterMember(Member):
         self.cluster_number, self.cluster_rank = divide(self.league_rank, self.cluster_size)
 
     def send(
-        self, turn: Value, rank: Value, buffer: Buffer, index: Value, vector: Value, mask: Value
+        self, turn: Value, rank: Value, buffer: Buffer, index: Value, chunk: Value, mask: Value
     ) -> None:
-        """Stores whole, aligned chunks in the shared memory of the team of this cluster rank."""
-        offsets = range(length_of(real_part(vector)) or 0)
-        how: dict[str, Any] = {"offsets": offsets, "width": ACCESS_BYTES // buffer.dtype.itemsize}
+        """Stores an aligned 16 bytes in the shared memory of the team of this cluster rank."""
         if self.cluster_size == 1:
-            self.store(buffer, index, vector, mask, **how)
+            self._store_chunk(buffer, index, chunk, mask)
         else:
-            self._send(turn, rank, buffer, index, vector, mask, **how)
+            self._send(turn, rank, buffer, index, chunk, mask)
 
     def receive(self, turn: Value, byte_count: Value) -> None:
         """A barrier that also waits for all that is sent to this team in the turn."""
@@ -50,18 +47,13 @@ class ClusterMember(Member):
         if self.cluster_size > 1:
             self._receive(turn, byte_count)
 
+    def _store_chunk(self, buffer: Buffer, index: Value, chunk: Value, mask: Value) -> None:
+        width = ACCESS_BYTES // buffer.dtype.itemsize
+        self.store(buffer, index, chunk, mask, offsets=range(width), width=width)
+
     @abc.abstractmethod
     def _send(
-        self,
-        turn: Value,
-        rank: Value,
-        buffer: Buffer,
-        index: Value,
-        vector: Value,
-        mask: Value,
-        *,
-        offsets: range,
-        width: int,
+        self, turn: Value, rank: Value, buffer: Buffer, index: Value, chunk: Value, mask: Value
     ) -> None: ...
 
     @abc.abstractmethod

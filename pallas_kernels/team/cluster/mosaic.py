@@ -3,14 +3,12 @@
 import dataclasses
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jaxlib.mlir import ir
 
 from pallas_kernels.team import ptx
 from pallas_kernels.team.cluster.member import ClusterMember
 from pallas_kernels.team.member import Buffer
-from pallas_kernels.team.mosaic import MosaicMember, Registers, in_each_thread
+from pallas_kernels.team.mosaic import MosaicMember, Registers, as_words, in_each_thread
 from pallas_kernels.team.values import Value
 
 _MAILBOX_BYTES = 8
@@ -28,26 +26,11 @@ def _cluster_barrier() -> None:
     ptx.inline("barrier.cluster.arrive; barrier.cluster.wait;", [])
 
 
-def _words(*numbers: Value) -> list[Value]:
-    return [jnp.asarray(number, np.int32) for number in numbers]
-
-
 @dataclasses.dataclass(kw_only=True)
 class MosaicClusterMember(ClusterMember, MosaicMember):
     def _send(
-        self,
-        turn: Value,
-        rank: Value,
-        buffer: Buffer,
-        index: Value,
-        vector: Value,
-        mask: Value,
-        *,
-        offsets: range,
-        width: int,
+        self, turn: Value, rank: Value, buffer: Buffer, index: Value, chunk: Value, mask: Value
     ) -> None:
-        itemsize = buffer.dtype.itemsize
-
         def emit(
             base: ir.Value,
             mailboxes: ir.Value,
@@ -57,18 +40,17 @@ class MosaicClusterMember(ClusterMember, MosaicMember):
         ) -> None:
             (side,), (rank,), (index,) = words
             mailbox = _in_team(ptx.advance(mailboxes, side, _MAILBOX_BYTES), rank)
-            start = _in_team(ptx.advance(base, index, itemsize), rank)
-            for first in offsets[::width]:
-                values = [part[i] for i in range(first, first + width) for part in parts]
-                text = (
-                    "@$2 st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
-                    f".v{len(values)}.b{128 // len(values)} [$0], "
-                    f"{ptx.register_list(3, len(values))}, [$1];"
-                )
-                ptx.inline(text, [ptx.advance(start, first, itemsize), mailbox, *mask, *values])
+            address = _in_team(ptx.advance(base, index, buffer.dtype.itemsize), rank)
+            values = [register for entry in zip(*parts, strict=True) for register in entry]
+            text = (
+                "@$2 st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
+                f".v{len(values)}.b{128 // len(values)} [$0], "
+                f"{ptx.register_list(3, len(values))}, [$1];"
+            )
+            ptx.inline(text, [address, mailbox, *mask, *values])
 
         index = index if buffer.start is None else buffer.start + index
-        operands = _words(turn & 1, rank, index), jax.tree.leaves(vector), mask
+        operands = as_words([turn & 1, rank, index]), jax.tree.leaves(chunk), mask
         in_each_thread(emit, *operands, writes=[buffer, self.scratch["mailboxes"]])
 
     def _receive(self, turn: Value, byte_count: Value) -> None:
@@ -79,7 +61,7 @@ class MosaicClusterMember(ClusterMember, MosaicMember):
             ptx.inline(expect, [mailbox, count, *leads])
             ptx.inline(_WAIT, [mailbox, parity])
 
-        words = _words(turn & 1, (turn >> 1) & 1, byte_count)
+        words = as_words([turn & 1, (turn >> 1) & 1, byte_count])
         in_each_thread(emit, words, self.lane == 0, writes=[self.scratch["mailboxes"]])
 
     def open_mailboxes(self) -> None:

@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir import ir
@@ -36,12 +35,10 @@ class _AsView(mgpu.MemRefTransform):
         return memref.reinterpret_cast(viewed, ref, [], [], [], [start], shape, strides)
 
 
-def _words(values: Sequence[Value]) -> list[Value]:
-    return [jnp.asarray(value).astype(np.int32) for value in values]
-
-
 def _issue(instruction: Callable[..., Any], *values: Value) -> None:
-    in_each_thread(lambda *words: instruction(*(word for (word,) in words)), *_words(values))
+    in_each_thread(
+        lambda *words: instruction(*(word for (word,) in words)), *mosaic.as_words(values)
+    )
 
 
 def _tensor_maps(views: Sequence[View], context: Any, ref: ir.Value) -> list[ir.Value]:
@@ -55,14 +52,16 @@ def _copy(
     def emit(maps: list[ir.Value], which: Registers, *words: Registers) -> None:
         instruction(hopper_ptx.choose(maps, *which), *(word for (word,) in words))
 
-    in_each_thread(emit, *_words(values), locate=functools.partial(_tensor_maps, views), **buffer)
+    in_each_thread(
+        emit, *mosaic.as_words(values), locate=functools.partial(_tensor_maps, views), **buffer
+    )
 
 
 def _update(emit: Callable[..., Registers], sums: Value, *values: Value) -> Value:
     return in_each_thread(
         lambda sums, *words: [emit(sums, *(word for (word,) in words))],
         sums,
-        *_words(values),
+        *mosaic.as_words(values),
         results=[(len(sums), sums.dtype)],
     )[0]
 
@@ -84,14 +83,18 @@ class MosaicHopperMember(HopperMember, mosaic.MosaicMember):
         if len(steps) == 1:
             return numbers[0] + steps.pop() * index
         return in_each_thread(
-            lambda i: [[hopper_ptx.look_up(numbers, *i)]], *_words([index]), results=[_WORD]
+            lambda i: [[hopper_ptx.look_up(numbers, *i)]],
+            *mosaic.as_words([index]),
+            results=[_WORD],
         )[0]
 
     def create_barrier(self, barrier: Value, arrivals: int) -> None:
         _issue(functools.partial(hopper_ptx.create_barrier, arrivals=arrivals), barrier)
 
     def arrive(self, barrier: Value, mask: Value) -> None:
-        in_each_thread(lambda at, on: hopper_ptx.arrive(*at, *on), *_words([barrier]), mask)
+        in_each_thread(
+            lambda at, on: hopper_ptx.arrive(*at, *on), *mosaic.as_words([barrier]), mask
+        )
 
     def expect_bytes(self, barrier: Value, count: int) -> None:
         _issue(functools.partial(hopper_ptx.expect_bytes, count=count), barrier)
@@ -130,7 +133,7 @@ class MosaicHopperMember(HopperMember, mosaic.MosaicMember):
         in_each_thread(
             lambda *words: hopper_ptx.load_box(*(word for (word,) in words)),
             own_maps + which * MAP_BYTES,
-            *_words(operands),
+            *mosaic.as_words(operands),
         )
 
     def store_box(
@@ -165,7 +168,7 @@ class MosaicHopperMember(HopperMember, mosaic.MosaicMember):
     def _store_sums(
         self, emit: Callable[..., None], sums: Value, address: Value, dtype: np.dtype
     ) -> None:
-        words = _words([address, self.team_rank])
+        words = mosaic.as_words([address, self.team_rank])
         in_each_thread(lambda sums, at, thread: emit(sums, *at, dtype, *thread), sums, *words)
 
     def store_rows(self, sums: Value, address: Value, dtype: np.dtype) -> None:

@@ -16,7 +16,7 @@ from pallas_kernels.linalg.eigen.divide.tree import Block, Pole, Root
 from pallas_kernels.team import Buffer, Member, Value
 
 TERMS_AT_ONCE = 4
-FREE_STEPS = 12  # About three are needed. After these, every other step halves the bracket.
+FREE_STEPS = 12  # After these, every other step halves the bracket.
 
 
 def _most_steps(dtype: np.dtype) -> int:

@@ -84,21 +84,17 @@ class Tree(NamedTuple):
 
 
 def load_records(
-    member: Member, buffer: Buffer, first: Value, count: int, fields: int, mask: Value = None
+    member: Member, buffer: Buffer, first: Value, count: int, fields: int
 ) -> list[Value]:
     """Each field, as a vector over `count` consecutive records."""
     width = team.access_width(fields, buffer.dtype.itemsize)
-    flat = member.load(buffer, first * fields, mask, offsets=range(count * fields), width=width)
+    flat = member.load(buffer, first * fields, offsets=range(count * fields), width=width)
     return [member.take(flat, range(field, count * fields, fields)) for field in range(fields)]
 
 
-def load_record(
-    member: Member, buffer: Buffer, place: Value, fields: int, mask: Value = None
-) -> list[Value]:
+def load_record(member: Member, buffer: Buffer, place: Value, fields: int) -> list[Value]:
     width = team.access_width(fields, buffer.dtype.itemsize)
-    return member.unstack(
-        member.load(buffer, place * fields, mask, offsets=range(fields), width=width)
-    )
+    return member.unstack(member.load(buffer, place * fields, offsets=range(fields), width=width))
 
 
 def store_record(

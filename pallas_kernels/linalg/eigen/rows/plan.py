@@ -11,8 +11,10 @@ import numpy as np
 
 from pallas_kernels import team
 from pallas_kernels.linalg.eigen import reduced
+from pallas_kernels.linalg.reflections import Reflection
 
 BUNDLE = reduced.ROW_ALIGNMENT  # Neighbouring rows, which a group of lanes takes together.
+REFLECTION = len(Reflection._fields)  # The numbers that describe one.
 WIDEST_PANEL = 8
 TEAM_SIZE = 256
 REGISTERS = {4: 80, 8: 104, 16: 120}  # Roughly, by the bytes of an entry.
@@ -70,7 +72,7 @@ class ClusterPlan:
         scratch = {
             **team.CLUSTER_SCRATCH,
             "held": team.Scratch((held,), self.dtype),
-            "column": team.Scratch((self.pitch + BUNDLE + 1,), self.dtype),
+            "column": team.Scratch((self.pitch + REFLECTION + 1,), self.dtype),
             "exchange": team.Scratch((self.sides, self.side), self.dtype),
             "shares": team.Scratch((self.team_size // team.WARP_SIZE,), team.part_type(self.dtype)),
         }
@@ -96,7 +98,7 @@ def _group_size(n: int, dtype: np.dtype) -> int:
     return 8 if n <= 384 and n * dtype.itemsize <= 2560 else 16
 
 
-def blocked(target: team.Target, batch: int, n: int, dtype: np.dtype) -> ClusterPlan:
+def _blocked(target: team.Target, batch: int, n: int, dtype: np.dtype) -> ClusterPlan:
     """With the widest panel that fits, and then as few of them as may be.
 
     Its teams are large, to keep more loads in flight.
@@ -131,4 +133,4 @@ def choose(target: team.Target, batch: int, n: int, dtype: np.dtype) -> ClusterP
     ]
     if fitting := [plan for plan in plans if plan.fits(target.device)]:
         return min(fitting, key=functools.partial(_step_cycles, target.device))
-    return blocked(target, batch, n, dtype)
+    return _blocked(target, batch, n, dtype)

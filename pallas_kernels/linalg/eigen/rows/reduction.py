@@ -19,11 +19,10 @@ from pallas_kernels.linalg.eigen import hermitian
 from pallas_kernels.linalg.eigen.reduced import Reduced
 from pallas_kernels.linalg.eigen.rows import passes
 from pallas_kernels.linalg.eigen.rows.passes import Bundle, Group
-from pallas_kernels.linalg.eigen.rows.plan import BUNDLE, ClusterPlan
+from pallas_kernels.linalg.eigen.rows.plan import BUNDLE, REFLECTION, ClusterPlan
 from pallas_kernels.team import Buffer, ClusterMember, Value, conjugate
 
 Exchanged = tuple[Value, Value]  # Some rows' entries of A x, and of the next column.
-REFLECTION = len(reflections.Reflection._fields)
 TILES_IN_FLIGHT = 4  # For each thread, from global memory.
 
 

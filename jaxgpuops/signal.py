@@ -4,6 +4,7 @@ Each also takes `implementation`. Types promote as in JAX, and `method` defaults
 keeps a NaN to the outputs whose window holds it.
 """
 
+import math
 from typing import Any, get_args
 
 import jax
@@ -19,7 +20,7 @@ from jaxgpuops.filtering.method import Method
 from jaxgpuops.filtering.slide import slide
 from pallas_kernels.filtering.problem import ABSENT, VOID, Window
 
-__all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve"]
+__all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve", "oaconvolve"]
 
 _BOUNDARIES: dict[str, Boundary] = {
     "fill": "constant",
@@ -77,7 +78,8 @@ def correlate(
 ) -> jax.Array:
     """Correlates `in1` with the conjugate of `in2`. The arguments are `convolve`'s."""
     in1, in2, _ = _operands(in1, in2, mode, implementation)
-    return convolve(in1, jnp.flip(in2.conj()), mode, method, implementation=implementation)
+    flipped = lax.rev(lax.conj(in2) if jnp.iscomplexobj(in2) else in2, range(in2.ndim))
+    return convolve(in1, flipped, mode, method, implementation=implementation)
 
 
 @eager.cached(in1=eager.factor, in2=eager.factor)
@@ -131,7 +133,7 @@ def fftconvolve(
     *,
     implementation: Implementation = "auto",
 ) -> jax.Array:
-    """Convolves by XLA's FFT, whatever the `implementation`. Integers become floats.
+    """Convolves by multiplying spectra. Integers become floats.
 
     Args:
         in1: The first array.
@@ -159,10 +161,22 @@ def fftconvolve(
             )
         if mode == "same" and size == 1:
             in2 = lax.index_in_dim(in2, (other - 1) // 2, axis)
-    if _swaps(in1, in2, mode, sliding):
+    if _swaps(in1, in2, mode, sliding) or (mode == "full" and _is_smaller_along(in1, in2, sliding)):
         in1, in2 = in2, in1
     windows = {a: window_for(a, in1.shape[a], in2.shape[a], mode, "constant") for a in sliding}
     return slide(in1, in2, True, every_axis, windows, np.zeros(()), dtype, "fft", implementation)
+
+
+def oaconvolve(
+    in1: Any,
+    in2: Any,
+    mode: Mode = "full",
+    axes: Any = None,
+    *,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """The same as `fftconvolve`, whose kernels already cut long data into overlapping tiles."""
+    return fftconvolve(in1, in2, mode, axes, implementation=implementation)
 
 
 def _operands(
@@ -182,6 +196,11 @@ def _operands(
 
 def _is_smaller(in1: jax.Array, in2: jax.Array) -> bool:
     return isinstance(in1.size + in2.size, int) and 0 < in1.size < in2.size
+
+
+def _is_smaller_along(in1: jax.Array, in2: jax.Array, axes: list[int]) -> bool:
+    first, second = (math.prod(x.shape[axis] for axis in axes) for x in (in1, in2))
+    return isinstance(first + second, int) and first < second
 
 
 def _slide_the_first(

@@ -15,7 +15,7 @@ from jax._src.config import debug_infs, debug_nans, disable_jit, trace_context
 from jax._src.core import trace_ctx, trace_state_clean
 from jax._src.interpreters.ad import jvp_jaxpr
 from jax._src.interpreters.mlir import ShapePolyLoweringState, lower_with_sharding_in_types
-from jax._src.interpreters.partial_eval import DynamicJaxprTracer
+from jax._src.interpreters.partial_eval import DynamicJaxprTracer, custom_staging_rules
 from jax._src.lax.lax import _convert_element_type, canonicalize_precision
 from jax._src.lib import xla_client
 from jax._src.numpy.linalg import EighResult, QRResult, SlogdetResult, SVDResult
@@ -27,12 +27,14 @@ from jax.interpreters import partial_eval
 
 __all__ = [
     "ConcreteArray",
+    "DynamicJaxprTracer",
     "EighResult",
     "QRResult",
     "SVDResult",
     "SlogdetResult",
     "canonicalize_precision",
     "check_varying_axes",
+    "custom_staging_rules",
     "device_grid",
     "for_one_platform",
     "has_escaped",

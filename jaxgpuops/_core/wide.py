@@ -14,6 +14,10 @@ from jax.extend.mlir.dialects import stablehlo
 _WIDE_TYPES = frozenset(np.dtype(name) for name in ("int64", "uint64", "float64", "complex128"))
 
 
+def is_wide(dtype: np.dtype) -> bool:
+    return dtype in _WIDE_TYPES
+
+
 def is_wide_integer(dtype: np.dtype) -> bool:
     """Whether it has more bits than float32 holds."""
     return dtype.kind in "iu" and dtype.itemsize >= 4

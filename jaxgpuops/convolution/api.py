@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,12 +10,12 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxgpuops._core import eager, narrowing
-from jaxgpuops._core.arguments import as_array, check_choice, product_type
+from jaxgpuops._core.arguments import as_array, product_type
 from jaxgpuops._core.choice import Implementation, check_implementation
 from jaxgpuops.convolution import arguments
 from jaxgpuops.convolution.layer import Layer
 from jaxgpuops.convolution.primitive import PASSES
-from jaxgpuops.filtering.api import Boundary
+from jaxgpuops.filtering.api import Boundary, as_boundaries
 
 Padding = str | int | Sequence[int | Sequence[int]]
 
@@ -32,7 +32,7 @@ def conv(
     stride: int | Sequence[int] = 1,
     padding: Padding = "VALID",
     dilation: int | Sequence[int] = 1,
-    boundary: Boundary = "constant",
+    boundary: Boundary | Sequence[Boundary] = "constant",
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     implementation: Implementation = "auto",
@@ -49,7 +49,8 @@ def conv(
             integer or a `(low, high)` pair.
         dilation: The distance between taps, for all spatial axes or for each.
         boundary: What the padding holds: zeros for "constant", or the data repeated by "nearest",
-            "reflect", "mirror" or "wrap", with `scipy.ndimage`'s meanings.
+            "reflect", "mirror" or "wrap", with `scipy.ndimage`'s meanings. A sequence has one for
+            each spatial axis.
         precision: As in lax. The default allows a dense float32 layer to use TF32, and
             "highest" doesn't.
         preferred_element_type: The result's type. The default is that of the promoted operands.
@@ -59,7 +60,6 @@ def conv(
     Returns:
         `(N, *outputs, O)`, which is empty if the filter is longer than the padded data.
     """
-    check_choice("boundary", boundary, get_args(Boundary))
     check_implementation(implementation)
     x, w, rank = _data_and_weights("x", x, w)
     (_, *sizes, channels), (outputs, *taps, inputs) = x.shape, w.shape
@@ -71,8 +71,8 @@ def conv(
         )
     _check_outputs_divide(w, groups, f"the {groups} groups that its last axis sets")
     geometry = _geometry(stride, padding, dilation, rank)
-    axes = arguments.spatial_axes(sizes, taps, *geometry, boundary=boundary)
-    if any(axis.outputs and not axis.size for axis in axes) and boundary != "constant":
+    axes = arguments.spatial_axes(sizes, taps, *geometry, boundaries=as_boundaries(boundary, rank))
+    if any(axis.outputs and not axis.size and axis.boundary != "constant" for axis in axes):
         raise ValueError(
             f"x of shape {x.shape} is empty, so boundary={boundary!r} has nothing to extend; "
             'use boundary="constant".'

@@ -116,7 +116,7 @@ def spatial_axes(
     padding: Padding,
     dilations: Sequence[int],
     spreads: Sequence[int] | None = None,
-    boundary: str = "constant",
+    boundaries: Sequence[str] | None = None,
 ) -> tuple[Axis, ...]:
     axes = []
     columns = sizes, taps, strides, dilations, spreads or [1] * len(sizes)
@@ -124,5 +124,6 @@ def spatial_axes(
         window = extent(count, dilation)
         low, high = margins(padding, a, size, window, stride)
         outputs = max((low + extent(size, spread) + high - window) // stride + 1, 0)
+        boundary = boundaries[a] if boundaries else "constant"
         axes.append(Axis(size, count, outputs, stride, dilation, low, spread, boundary))
     return tuple(axes)

@@ -27,7 +27,7 @@ def correlate(
     mode: Mode = "full",
     *,
     axes: int | Sequence[int] | None = None,
-    boundary: Boundary = "constant",
+    boundary: Boundary | Sequence[Boundary] = "constant",
     fill_value: Any = 0,
     method: Method = "direct",
     preferred_element_type: DTypeLike | None = None,
@@ -42,11 +42,11 @@ def correlate(
             windows that lie inside `x`.
         axes: Axis `i` of `kernel` slides along `axes[i]` of `x`. The default is the last ones.
         boundary: How `x` is extended, with `scipy.ndimage`'s meanings: "constant", "nearest",
-            "reflect", "mirror" or "wrap".
-        fill_value: What lies outside `x` when `boundary` is "constant".
-        method: "direct" sums at full precision, and keeps NaN and infinity local. "fft" uses
-            XLA's FFT, whatever the `implementation`; it spreads NaN, and refuses integers. "auto"
-            takes whichever a cost model finds faster, and "direct" for integers.
+            "reflect", "mirror" or "wrap". A sequence has one for each of `axes`.
+        fill_value: What lies outside `x` where `boundary` is "constant".
+        method: "direct" sums at full precision, and keeps NaN and infinity local. "fft" multiplies
+            spectra; it may spread a NaN over its sample, and refuses integers. "auto" takes
+            whichever a cost model finds faster, and "direct" for integers.
         preferred_element_type: The result's type. The default is `jnp.result_type(x, kernel)`.
             Integers are exact, and wrap around where NumPy's type does; bool is an OR of ANDs.
         implementation: "auto", "pallas", "interpret" or "reference".
@@ -63,7 +63,7 @@ def convolve(
     mode: Mode = "full",
     *,
     axes: int | Sequence[int] | None = None,
-    boundary: Boundary = "constant",
+    boundary: Boundary | Sequence[Boundary] = "constant",
     fill_value: Any = 0,
     method: Method = "direct",
     preferred_element_type: DTypeLike | None = None,
@@ -90,6 +90,19 @@ def _filtered_axes(x: jax.Array, kernel: jax.Array, axes: Any) -> tuple[int, ...
             "name one axis of x for each of its axes."
         )
     return checked
+
+
+def as_boundaries(value: Any, count: int) -> list[Boundary]:
+    """One for all the filtered axes, or a tuple or list of one for each."""
+    is_sequence = isinstance(value, tuple | list)
+    for boundary in value if is_sequence else [value]:
+        check_choice("boundary", boundary, get_args(Boundary))
+    if is_sequence and len(value) != count:
+        raise ValueError(
+            f"boundary={value!r} has {len(value)} entries for {count} filtered axes; give one for "
+            "each, or a single name."
+        )
+    return list(value) if is_sequence else [value] * count
 
 
 def window_for(axis: int, size: int, taps: int, mode: Mode, boundary: Boundary) -> Window:
@@ -123,27 +136,27 @@ def _filter(
     kernel: Any,
     mode: Mode,
     axes: Any,
-    boundary: Boundary,
+    boundary: Any,
     fill_value: Any,
     method: Method,
     preferred_element_type: DTypeLike | None,
     implementation: Implementation,
 ) -> jax.Array:
     check_choice("mode", mode, get_args(Mode))
-    check_choice("boundary", boundary, get_args(Boundary))
     check_choice("method", method, get_args(Method))
     check_implementation(implementation)
     x, kernel = as_array("x", x), as_array("kernel", kernel)
     dtype = product_type({"x": x, "kernel": kernel}, preferred_element_type)
     axes = _filtered_axes(x, kernel, axes)
+    boundaries = as_boundaries(boundary, len(axes))
     windows = {
-        axis: window_for(axis, x.shape[axis], taps, mode, boundary)
-        for axis, taps in zip(axes, kernel.shape, strict=True)
+        axis: window_for(axis, x.shape[axis], taps, mode, own)
+        for axis, taps, own in zip(axes, kernel.shape, boundaries, strict=True)
     }
     if method == "fft" and not jnp.issubdtype(dtype, np.inexact):
         raise TypeError(
             f'method="fft" would round, and the result has dtype {dtype}; use method="direct", or '
             "a floating-point preferred_element_type."
         )
-    fill = as_fill(fill_value if boundary == "constant" and kernel.size else 0, dtype)
+    fill = as_fill(fill_value if "constant" in boundaries and kernel.size else 0, dtype)
     return slide(x, kernel, flip, axes, windows, fill, dtype, method, implementation)

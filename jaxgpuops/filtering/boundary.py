@@ -98,20 +98,50 @@ def fold(extended: jax.Array, axis: int, window: Window) -> jax.Array:
     )
 
 
+def is_periodic(window: Window, size: Any, outputs: Any) -> bool:
+    """Whether the outputs are one whole period. The transpose is then periodic too."""
+    return window.boundary == "wrap" and size == outputs
+
+
+def without_margins(
+    windows: Sequence[Window | None], shape: Sequence[Any], outputs: Sequence[Any]
+) -> tuple[Window | None, ...]:
+    """For what reaches the data itself. Only a periodic axis keeps its boundary."""
+    sizes = zip(windows, shape, outputs, strict=True)
+    return tuple(
+        w and (w if is_periodic(w, *both) else Window(w.low, w.high)) for w, *both in sizes
+    )
+
+
+def adjoint(windows: Sequence[Window | None], taps: Sequence[Any]) -> tuple[Window | None, ...]:
+    """Those under which the reversed filter spreads a cotangent over the data."""
+    sizes = zip(windows, taps, strict=True)
+    return tuple(w and Window(n - 1 - w.low, n - 1 - w.high, w.boundary) for w, n in sizes)
+
+
 def data_cotangent(
     spread: Callable[..., jax.Array],
     cotangent: jax.Array,
     windows: tuple[Window | None, ...],
+    shape: Sequence[Any],
     dtype: np.dtype,
     taps: Any,
 ) -> jax.Array:
-    """What reaches a filter's data itself, plus what reaches each margin that repeats it.
+    """What reaches a filter's data of this `shape`, plus what reaches each margin that repeats it.
 
-    spread(cotangent, windows, dtype=) is the full convolution with the filter, less those windows'
-    margins. Margins are usually thin, so computing them apart costs far less than a padded copy
+    spread(cotangent, windows, dtype=) correlates with the reversed filter, under those windows'
+    `adjoint`. Margins are usually thin, so computing them apart costs far less than a padded copy
     would. `taps` is the least that the filter applies for each element.
     """
-    pending = {a: w for a, w in enumerate(windows) if w and w.repeats_data and (w.low or w.high)}
+    pending = {
+        a: w
+        for a, w in enumerate(windows)
+        if w
+        and w.repeats_data
+        and (w.low or w.high)
+        and not is_periodic(w, shape[a], cotangent.shape[a])
+    }
+    windows = without_margins(windows, shape, cotangent.shape)
 
     def with_margins(cotangent: jax.Array) -> jax.Array:
         uncut = tuple(Window(0, 0) if a in pending else w for a, w in enumerate(windows))
@@ -122,7 +152,8 @@ def data_cotangent(
             extended = fold(extended, axis, window)
         return extended
 
-    if pending and isinstance(taps, int) and taps >= TAPS_WORTH_A_COPY:
+    is_thick = any(2 * (w.low + w.high) > shape[axis] for axis, w in pending.items())
+    if is_thick or (pending and isinstance(taps, int) and taps >= TAPS_WORTH_A_COPY):
         return folded(with_margins(cotangent)).astype(dtype)
     result = spread(cotangent, windows, dtype=dtype)
     for axis, window in reversed(list(pending.items())):

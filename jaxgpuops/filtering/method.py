@@ -1,73 +1,138 @@
-"""Chooses between direct sums and the FFT, by models of their times in microseconds.
+"""Chooses among direct sums, the fused FFT and XLA's FFT, by models of their times."""
 
-The kernels' time is their planner's estimate. The constants here are fitted to timings: of XLA's
-FFT on an H200, of the reference on an H100, and of both on two cores of an x86 CPU.
-"""
-
+import dataclasses
+import functools
 import math
-from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
-import numpy as np
-
-from jaxgpuops._core.choice import Setting
-from jaxgpuops._core.operation import Launch, Lax, Route
-from jaxgpuops.filtering import fft
+from jaxgpuops.filtering import xla_fft
 from jaxgpuops.filtering.reference import UNROLLED_TAPS
-from pallas_kernels.filtering.direct import cost
-from pallas_kernels.filtering.direct.plan import Plan
-from pallas_kernels.filtering.problem import Window, output_size
+from pallas_kernels import team
+from pallas_kernels.filtering.direct import cost as direct_cost
+from pallas_kernels.filtering.direct import plan as direct_plan
+from pallas_kernels.filtering.fft import cost as fft_cost
+from pallas_kernels.filtering.fft import plan as fft_plan
+from pallas_kernels.filtering.problem import Problem, Window
 
 Method = Literal["direct", "fft", "auto"]
 
-
-def _fft_time(on_cpu: bool, transformed_bytes: int, lengths: Sequence[int]) -> float:
-    if on_cpu:
-        return 7e-5 * transformed_bytes * math.log2(math.prod(lengths))
-    # A transform that outgrows shared memory makes more trips, and so does an awkward length.
-    several, long = len(lengths) > 1, max(lengths) > 2**14
-    awkward = max((n for n in lengths if n & (n - 1)), default=0)
-    per_byte = (2.4e-6 if several else 1.9e-6) + 1.1e-6 * long
-    per_byte *= 1 + 0.25 * (awkward > 256) + 0.25 * (several and awkward > 1024)
-    return 20 + 8 * long + per_byte * transformed_bytes
+DIRECT, FUSED, XLA = "direct sums", "the fused FFT", "XLA's FFT"
+HOPELESS = 8  # A way that looks this many times slower than the best is no finalist.
 
 
-def _reference_time(on_cpu: bool, taps: int, result_bytes: int) -> float:
-    if on_cpu:
-        return 1e-5 * taps * result_bytes
-    launches = 0.5 * taps if taps > UNROLLED_TAPS else 0
-    return launches + 2e-7 * taps * result_bytes
+@dataclasses.dataclass(frozen=True)
+class Constants:
+    """`python -m tools.planners fit` fits them. Most are factors on a time."""
+
+    direct: float = 1.0  # On the direct planner's estimate,
+    direct_split: float = 1.0  # and again where threads or teams split the taps,
+    direct_wide: float = 1.0  # for float64 sums,
+    direct_complex: float = 1.0  # and for complex ones.
+    fused: float = 1.0  # On the FFT planner's estimate,
+    crossing: float = 1.0  # and again for the kernel that transforms both operands.
+    xla_launches: float = 6.0
+    xla_axis_launches: float = 3.0  # More, for each transformed axis.
+    xla_trips: float = 9.0  # Through memory, of each byte that is transformed.
+    xla_axis_trips: float = 2.0  # More, for each axis after the first.
+    xla_long_trips: float = 5.0  # More, for a length that outgrows shared memory.
+    xla_awkward: float = 1.25  # For a long length that is no power of two.
+    xla_rough: float = 3.0  # For a period with a prime factor above 7.
+    xla_strided: float = 1.3  # Where the transformed axes aren't the last.
+    xla_complex: float = 0.8
 
 
-def why_fft(
-    setting: Setting,
-    route: Route,
-    x: Any,
-    kernel: Any,
-    windows: Sequence[Window | None],
-    fill: np.ndarray,
-) -> str | None:
-    """Why the FFT would beat direct sums, run as `route` says, if it would."""
-    fixed = all(isinstance(size, int) for size in (*x.shape, *kernel.shape))
-    # Left to the compiler, as in an export, XLA's FFT would gather a sharded batch.
-    if fill.dtype.kind == "i" or setting.partitioned or not fixed:
-        return None
-    lengths = fft.transform_lengths(x.shape, kernel.shape, windows, fill)
-    if not lengths:
-        return None
-    shape = tuple(map(output_size, x.shape, kernel.shape, windows))
-    on_cpu = setting.platform == "cpu" and isinstance(route, Lax)
-    if isinstance(route, Launch) and isinstance(plan := route.plan, Plan):
-        device = route.target.device
-        direct = cost.cycles(plan.tiling, device) / device.cycles_per_us
-    else:
-        taps = math.prod(n for n, window in zip(kernel.shape, windows, strict=True) if window)
-        direct = _reference_time(on_cpu, taps, math.prod(shape) * fill.itemsize)
-    transformed = sum(
-        math.prod(lengths.get(axis, size) for axis, size in enumerate(sizes))
-        for sizes in (x.shape, kernel.shape, shape)
+FITTED = Constants()
+
+
+@dataclasses.dataclass(frozen=True)
+class Way:
+    problem: Problem
+    zero_fill: bool
+    name: str
+
+
+def _xla_work(problem: Problem, zero_fill: bool) -> tuple[dict[int, int], int]:
+    """The length of each transformed axis, and the bytes in the three transforms."""
+    windows = [Window(a.low, a.high, a.boundary) if a.slides else None for a in problem.axes]
+    cycles = xla_fft.cycles_of(problem.data_shape, problem.filter_shape, windows, zero_fill)
+    lengths = {axis: cycle.length for axis, cycle in cycles.items()}
+    elements = sum(
+        math.prod(lengths.get(axis, size) for axis, size in enumerate(shape, -len(shape)))
+        for shape in (problem.data_shape, problem.filter_shape, problem.result_shape)
     )
-    by_fft = _fft_time(on_cpu, transformed * fill.itemsize, list(lengths.values()))
-    if by_fft >= direct:
-        return None
-    return f"estimated at {by_fft / 1000:.2g} ms, and direct sums at {direct / 1000:.2g} ms"
+    return lengths, elements * problem.sum_type.itemsize
+
+
+def _xla_cycles(problem: Problem, zero_fill: bool, device: team.Device, c: Constants) -> float:
+    lengths, size = _xla_work(problem, zero_fill)
+    trips = c.xla_trips + c.xla_axis_trips * (len(lengths) - 1)
+    trips += c.xla_long_trips * (max(lengths.values()) > 2**14)
+    trips *= c.xla_awkward ** any(n > 256 and n & (n - 1) for n in lengths.values())
+    trips *= c.xla_rough ** any(210**64 % n for n in lengths.values())
+    trips *= c.xla_strided ** (min(lengths) < -len(lengths))
+    trips *= c.xla_complex ** team.is_complex(problem.sum_type)
+    launches = c.xla_launches + c.xla_axis_launches * len(lengths)
+    return launches * device.launch_cycles + trips * size / (
+        device.sm_count * device.memory_bytes_per_cycle
+    )
+
+
+def cycles(way: Way, device: team.Device, c: Constants = FITTED) -> float:
+    problem = way.problem
+    if way.name == XLA:
+        return _xla_cycles(problem, way.zero_fill, device, c)
+    if way.name == FUSED:
+        fused = fft_plan.best(problem, way.zero_fill, device)
+        return (
+            c.fused * c.crossing**fused.crosses * fft_cost.cycles(fused, device)
+            if fused
+            else math.inf
+        )
+    tiling = direct_plan.plan(problem, device).tiling
+    factor = c.direct * c.direct_split ** (tiling.splits * math.prod(tiling.tap_threads) > 1)
+    factor *= c.direct_wide ** (team.part_type(problem.sum_type).itemsize == 8)
+    factor *= c.direct_complex ** team.is_complex(problem.sum_type)
+    return factor * direct_cost.cycles(tiling, device)
+
+
+def ranked(
+    problem: Problem, zero_fill: bool, device: team.Device, c: Constants = FITTED
+) -> list[Way]:
+    """The finalists, best first. The filter must slide along some axis."""
+    ways = [Way(problem, zero_fill, name) for name in (DIRECT, FUSED, XLA)]
+    times = {way: cycles(way, device, c) for way in ways}
+    return [
+        w for w in sorted(ways, key=times.__getitem__) if times[w] < HOPELESS * min(times.values())
+    ]
+
+
+@functools.lru_cache(maxsize=256)
+def fastest(problem: Problem, zero_fill: bool, device: team.Device) -> tuple[str, str]:
+    """The name of the way, and the estimates that chose it."""
+    ways = ranked(problem, zero_fill, device)
+    us = {way.name: cycles(way, device) / device.cycles_per_us for way in ways}
+    return ways[0].name, _estimates(us)
+
+
+def why_xla_beats_the_kernel(problem: Problem, zero_fill: bool, device: team.Device) -> str | None:
+    us = {
+        n: cycles(Way(problem, zero_fill, n), device) / device.cycles_per_us for n in (XLA, FUSED)
+    }
+    return _estimates(us) if us[XLA] < us[FUSED] < math.inf else None
+
+
+def why_xla_beats_the_reference(problem: Problem, zero_fill: bool, on_cpu: bool) -> str | None:
+    """From timings of the reference on an H100, and of both on two cores of an x86 CPU."""
+    taps, device = math.prod(axis.taps for axis in problem.axes), team.ASSUMED_DEVICE
+    work = taps * math.prod(problem.result_shape) * problem.sum_type.itemsize
+    if on_cpu:
+        lengths, size = _xla_work(problem, zero_fill)
+        us = {XLA: 7e-5 * size * math.log2(math.prod(lengths.values())), DIRECT: 1e-5 * work}
+    else:
+        by_xla = _xla_cycles(problem, zero_fill, device, FITTED) / device.cycles_per_us
+        us = {XLA: by_xla, DIRECT: 0.5 * taps * (taps > UNROLLED_TAPS) + 2e-7 * work}
+    return _estimates(us) if us[XLA] < us[DIRECT] else None
+
+
+def _estimates(us: dict[str, float]) -> str:
+    return "estimated: " + ", ".join(f"{name} {time / 1000:.2g} ms" for name, time in us.items())

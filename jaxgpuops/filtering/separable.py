@@ -19,17 +19,12 @@ from jaxgpuops._core.choice import Implementation
 from jaxgpuops._core.operation import Operation
 from jaxgpuops._core.primitive import define
 from jaxgpuops.filtering import boundary, reference
-from jaxgpuops.filtering.primitive import (
-    KERNELS,
-    ZERO_FILL,
-    Windows,
-    correlation,
-    for_every_axis,
-    role_of,
-)
+from jaxgpuops.filtering.params import ZERO_FILL, Windows, for_every_axis, role_of
+from jaxgpuops.filtering.primitive import correlation
+from jaxgpuops.filtering.routes import KERNELS
 from jaxgpuops.filtering.slower import why_slower_in_passes
 from pallas_kernels import team
-from pallas_kernels.filtering.problem import Sparse, Window, output_size
+from pallas_kernels.filtering.problem import Sparse, output_size
 from pallas_kernels.filtering.separable import fused
 from pallas_kernels.filtering.separable.plan import Plan, plan
 from pallas_kernels.filtering.separable.tiling import Tiling
@@ -158,15 +153,16 @@ def _transpose(
     shared = [a for a, w in enumerate(windows) if not w and x.aval.shape[a] != taps[a] != 1]
 
     def spread(cotangent: jax.Array, windows: Windows, dtype: np.dtype) -> jax.Array:
-        sizes = zip(windows, taps, strict=True)
-        padding = tuple(w and Window(n - 1 - w.low, n - 1 - w.high) for w, n in sizes)
+        padding = boundary.adjoint(windows, taps)
         result = separable(cotangent, flipped, padding, dtype, implementation, sparse)
         return result.sum(shared, keepdims=True) if shared else result
 
     dx = None
     if 0 not in cotangents[0].shape:
         reach = sum(window.reach for window in windows if window)
-        dx = boundary.data_cotangent(spread, cotangents[0], windows, x.aval.dtype, reach)
+        dx = boundary.data_cotangent(
+            spread, cotangents[0], windows, x.aval.shape, x.aval.dtype, reach
+        )
     return [dx, *[None] * len(filters)]
 
 

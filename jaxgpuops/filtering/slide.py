@@ -1,6 +1,5 @@
 """Phrases a filter, whose arguments a public function has checked, as one correlation."""
 
-import functools
 from collections.abc import Mapping
 
 import jax
@@ -11,9 +10,10 @@ from jax import lax
 from jaxgpuops._core import wide
 from jaxgpuops._core.choice import Implementation
 from jaxgpuops.filtering.method import Method
-from jaxgpuops.filtering.primitive import Windows, correlation, encode_fill
+from jaxgpuops.filtering.params import Windows, with_static_fill
+from jaxgpuops.filtering.primitive import correlation
 from pallas_kernels.filtering.problem import Sparse, Window
-from pallas_kernels.team import sum_type
+from pallas_kernels.team import is_complex, sum_type
 
 
 def slide(
@@ -37,14 +37,11 @@ def slide(
     sums = sum_type(x.dtype, kernel.dtype, dtype)
     if widens := sums.kind != "i" and _has_wide_integers(x, kernel):
         sums = np.result_type(sums, np.float64)
-    if method == "fft":  # There is no kernel to plan, or to miss.
-        implementation = "reference"
     with wide.enabled_for(sums):
-        if isinstance(fill, jax.Array):
-            x, by_axis = _padded(x.astype(sums), by_axis, fill.astype(sums))
-            fill = np.zeros((), dtype)
-        options = encode_fill(fill), dtype, method, implementation, sparse
-        return _correlate(
+        x, by_axis, static_fill = with_static_fill(x, by_axis, fill, sums)
+        options = static_fill, dtype, method, implementation, sparse
+        # Inside a jit, even an inlined one, a loop's fixed filter couldn't be seen to be fixed.
+        return (_jitted if method == "direct" else _correlate)(
             x, kernel.astype(sums) if widens else kernel, flip, axes, by_axis, *options
         )
 
@@ -57,16 +54,6 @@ def _has_wide_integers(x: jax.Array, kernel: jax.Array) -> bool:
     )
 
 
-def _padded(x: jax.Array, windows: Windows, fill: jax.Array) -> tuple[jax.Array, Windows]:
-    """A traced fill is data, with a derivative of its own, so it takes a padded copy."""
-    filled = {axis: w for axis, w in enumerate(windows) if w and not w.repeats_data}
-    margins = [(w.low, w.high, 0) if w else (0, 0, 0) for w in map(filled.get, range(x.ndim))]
-    inside = lax.pad(jnp.ones_like(x, bool), False, margins)
-    rest = tuple(Window(0, 0, "constant") if a in filled else w for a, w in enumerate(windows))
-    return jnp.where(inside, lax.pad(x, x.dtype.type(0), margins), fill), rest
-
-
-@functools.partial(jax.jit, static_argnums=range(2, 10), inline=True)
 def _correlate(
     x: jax.Array,
     kernel: jax.Array,
@@ -80,8 +67,14 @@ def _correlate(
     sparse: Sparse,
 ) -> jax.Array:
     sliding = [i for i, axis in enumerate(axes) if windows[axis]]
-    kernel = lax.rev(kernel, sliding) if flip else jnp.conj(kernel)
+    if flip:
+        kernel = lax.rev(kernel, sliding)
+    elif is_complex(kernel.dtype):
+        kernel = lax.conj(kernel)
     batch_axes = [axis for axis in range(x.ndim) if axis not in axes]
     kernel = jnp.expand_dims(kernel.transpose(np.argsort(axes).tolist()), batch_axes)
     params = {"windows": windows, "fill": fill, "dtype": dtype, "method": method, "sparse": sparse}
     return correlation(x, kernel, implementation=implementation, **params)[0]
+
+
+_jitted = jax.jit(_correlate, static_argnums=range(2, 10), inline=True)

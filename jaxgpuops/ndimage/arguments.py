@@ -134,6 +134,13 @@ def read_weights(value: Any, operands: list[Any]) -> Hashable:
     return (eager.array if is_traced else eager.static)(value, operands)
 
 
+def read_stencil(value: Any, operands: list[Any]) -> Hashable:
+    """`read_weights`, for a function that must see where the zeros are if there are any."""
+    if type(value) in (np.ndarray, ConcreteArray) and not np.asarray(value).all():
+        return eager.static(value, operands)
+    return read_weights(value, operands)
+
+
 def per_axis(name: str, value: Any, count: int) -> list[Any]:
     """One value for all the filtered axes, or one for each."""
     if isinstance(value, str) or not np.iterable(value):

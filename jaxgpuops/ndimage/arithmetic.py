@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 
 from jaxgpuops._core import wide
+from jaxgpuops.filtering import stencil
 from jaxgpuops.filtering.separable import separable
 from jaxgpuops.filtering.slide import slide
 from jaxgpuops.ndimage.arguments import Job
@@ -107,8 +108,43 @@ def correlate(
     sums, written = _types(job, [weights], cval)
     sparse = _sparse(job, [weights], cval, sums) if skips_zeros else None
     with wide.enabled_for(sums):
-        x = _slide(job, _in_type(weights, sums), windows, cval, written, sparse, flip)
+        values = _in_type(weights, sums)
+        if skips_zeros and isinstance(values, np.ndarray):
+            box = np.flip(values) if flip else values.conj()
+            if stencil.is_worthwhile(job.image, box, windows):
+                x = _stencil(job, box, stencil.nonzero_taps(box), windows, cval, written)
+                return _as_result(x, [weights], job.dtype)
+        x = _slide(job, values, windows, cval, written, sparse, flip)
         return _as_result(x, [weights], job.dtype)
+
+
+def laplacian(job: Job, windows: Mapping[int, Window]) -> jax.Array | None:
+    """The sum of second differences in one pass, unless SciPy would truncate each by itself."""
+    if team.is_complex(job.image.dtype):
+        return _by_parts(job, lambda part: laplacian(part, windows))
+    cval, shape = _cval(job, windows.values()), (3,) * len(windows)
+    sums, written = _types(job, [np.array([1, -2, 1])], cval)
+    if not _is_inexact(job.dtype) and (_is_inexact(sums) or job.dtype == np.bool_):
+        return None
+    # The centre comes once for each axis, so that a flat region sums to exactly zero.
+    centre = math.prod(shape) // 2
+    taps = tuple(centre + side * step for step in team.strides_of(shape) for side in (-1, 0, 1))
+    box = np.ones(shape, sums)
+    box.flat[centre] = -2
+    with wide.enabled_for(sums):
+        return cast(_stencil(job, box, taps, windows, cval, written), job.dtype)
+
+
+def _stencil(
+    job: Job,
+    box: np.ndarray,
+    taps: tuple[int, ...],
+    windows: Mapping[int, Window],
+    cval: Any,
+    dtype: np.dtype,
+) -> jax.Array:
+    fill = _in_type(cval, box.dtype)
+    return stencil.stencil(job.image, box, taps, windows, fill, dtype, job.implementation)
 
 
 def _sparse(job: Job, filters: Sequence[Any], cval: Any, sums: np.dtype) -> Sparse:
@@ -159,7 +195,7 @@ def _slide(
     return slide(job.image, weights, flip, axes, windows, fill, dtype, "direct", how, sparse)
 
 
-def _by_parts(job: Job, real_filter: Callable[[Job], jax.Array]) -> jax.Array:
+def _by_parts(job: Job, real_filter: Callable[[Job], Any]) -> jax.Array:
     """Half the products of a complex filter, and an infinite part leaves the other one alone."""
     dtype, rest = team.part_type(job.dtype), job.implementation
     real = real_filter(Job(job.image.real, dtype, job.cval.real, rest))

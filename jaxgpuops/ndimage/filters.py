@@ -18,12 +18,15 @@ from jaxgpuops.ndimage.arguments import (
     as_job,
     as_weights,
     per_axis,
+    read_stencil,
     read_weights,
 )
 from jaxgpuops.ndimage.arithmetic import AxisFilter
 
+MOST_STENCIL_AXES = 8  # The box around the weights triples with each.
 
-@eager.cached(input=eager.factor, weights=read_weights)
+
+@eager.cached(input=eager.factor, weights=read_stencil)
 @gains.checked(gains.of_weights)
 def correlate(
     input: Any,
@@ -44,7 +47,7 @@ def correlate(
     return _filter(job, job.axes(axes), weights, mode, origin, flip=False, skips_zeros=True)
 
 
-@eager.cached(input=eager.factor, weights=read_weights)
+@eager.cached(input=eager.factor, weights=read_stencil)
 @gains.checked(gains.of_weights)
 def convolve(
     input: Any,
@@ -287,12 +290,18 @@ def laplace(
 ) -> jax.Array:
     """The sum of the correlations with (1, -2, 1) along `axes`."""
     job = as_job(input, output, cval, implementation)
+    axes = job.axes(axes)
+    if 1 < len(axes) <= MOST_STENCIL_AXES:
+        modes = per_axis("mode", mode, len(axes))
+        windows = {a: job.window(a, 3, own) for a, own in zip(axes, modes, strict=True)}
+        if (result := arithmetic.laplacian(job, windows)) is not None:
+            return result
 
     def second_difference(axis: int, mode: str) -> jax.Array:
         window = job.window(axis, 3, mode)
         return arithmetic.correlate(job.unrounded(), np.array([1, -2, 1]), {axis: window})
 
-    return _sum_over_axes(job, job.axes(axes), mode, second_difference).astype(job.dtype)
+    return _sum_over_axes(job, axes, mode, second_difference).astype(job.dtype)
 
 
 def _filter(

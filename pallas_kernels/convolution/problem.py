@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.filtering.boundaries import REPEATING
+from pallas_kernels.filtering.problem import REPEATING
 
 
 def layer_sum_type(data: np.dtype, weights: np.dtype, result: np.dtype) -> np.dtype:

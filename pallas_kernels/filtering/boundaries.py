@@ -3,9 +3,8 @@
 import jax.numpy as jnp
 
 from pallas_kernels import team
+from pallas_kernels.filtering.problem import REPEATING, Axis
 from pallas_kernels.team import Value
-
-REPEATING = "nearest", "reflect", "mirror", "wrap"
 
 
 def source_position(position: Value, size: int, low: int, high: int, boundary: str) -> Value:
@@ -26,3 +25,12 @@ def source_position(position: Value, size: int, low: int, high: int, boundary: s
     if overhangs_far:
         position = team.divide(position, period)[1]
     return jnp.minimum(position, period - edge_repeats - position)
+
+
+def locate(axis: Axis, position: Value) -> tuple[Value, Value]:
+    """Where an axis's extension has its value, and whether it has one and not the fill."""
+    position = source_position(position, axis.size, axis.low, axis.high, axis.boundary)
+    if axis.extended and not axis.repeats_data:
+        return position, team.in_range(position, axis.size)
+    # What overhangs the extension reaches no output, so any element will do, and needs no mask.
+    return jnp.minimum(jnp.maximum(position, 0), axis.size - 1), jnp.ones_like(position, bool)

@@ -31,8 +31,8 @@ from pallas_kernels.team.indexing import (
     strides_of,
     unravel,
 )
-from pallas_kernels.team.launch import Target, launch
-from pallas_kernels.team.member import Buffer, Member
+from pallas_kernels.team.launch import MOST_TEAMS_PER_BLOCK, Target, launch
+from pallas_kernels.team.member import Buffer, Butterflies, Member
 from pallas_kernels.team.policy import (
     AUTO,
     WARPGROUP_SIZE,
@@ -67,12 +67,14 @@ __all__ = [
     "CLUSTER_SCRATCH",
     "KIB",
     "LONGEST_BOX",
+    "MOST_TEAMS_PER_BLOCK",
     "ROW_BYTES",
     "SECTOR_BYTES",
     "WARPGROUP_SIZE",
     "WARPGROUP_WARPS",
     "WARP_SIZE",
     "Buffer",
+    "Butterflies",
     "ClusterMember",
     "Complex",
     "Device",

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from pallas_kernels.team import interpreter, mosaic
+from pallas_kernels.team import interpreter, mosaic, ptx
 from pallas_kernels.team.cluster.interpreter import InterpretedClusterMember
 from pallas_kernels.team.cluster.member import check_cluster, in_cluster
 from pallas_kernels.team.cluster.mosaic import MosaicClusterMember
@@ -16,6 +16,7 @@ from pallas_kernels.team.device import Device
 from pallas_kernels.team.hopper import mosaic as hopper_mosaic
 from pallas_kernels.team.policy import TeamPolicy
 
+MOST_TEAMS_PER_BLOCK = ptx.MOST_GROUPS
 _NONE: Mapping[str, Any] = MappingProxyType({})
 
 
@@ -54,6 +55,7 @@ def launch(
     updated: Mapping[str, jax.Array] = _NONE,
     outputs: Mapping[str, jax.ShapeDtypeStruct] = _NONE,
     cluster_size: int | None = None,
+    teams_per_block: int = 1,
     tensor_cores: bool = False,
     raise_on_fault: bool = False,
 ) -> list[jax.Array]:
@@ -63,6 +65,9 @@ def launch(
     the `outputs`. No array may be empty. With `raise_on_fault`, the interpreter names a bad access.
 
     With a `cluster_size`, up to the target's largest, the member is a `ClusterMember`.
+
+    Up to `MOST_TEAMS_PER_BLOCK` teams of whole warps may share a thread block, each with its own
+    scratch and barrier. A block's size is the only limit on registers that the compiler is told.
 
     With `tensor_cores`, the member is a `HopperMember`. The target must then have them, or else
     interpret, which takes concrete arrays.
@@ -77,6 +82,8 @@ def launch(
     elif target.interpret:
         raises = target.calls_back and (raise_on_fault or interpreter.raise_on_fault)
         run = functools.partial(interpreter.run, raises=raises)
+    elif teams_per_block > 1:
+        run = functools.partial(mosaic.run, teams_per_block=teams_per_block)
     if cluster_size:
         check_cluster(policy, cluster_size, target.largest_cluster)
         kind = InterpretedClusterMember if target.interpret else MosaicClusterMember

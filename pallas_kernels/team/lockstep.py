@@ -17,18 +17,20 @@ from jax.interpreters import mlir
 
 from pallas_kernels.team import arithmetic
 from pallas_kernels.team.device import WARP_SIZE
-from pallas_kernels.team.member import Buffer, Member, Offsets
+from pallas_kernels.team.member import Buffer, Butterflies, Member, Offsets
 from pallas_kernels.team.values import Complex, Value
 
-# Pallas lets a kernel capture no array, so a table of integers is a primitive's parameter.
+# Pallas lets a kernel capture no array, so a table of numbers is a primitive's parameter.
 _table = Primitive("table")
-_table.def_impl(lambda numbers: jnp.asarray(np.array(numbers, np.int64)))
-_table.def_abstract_eval(lambda numbers: jax.core.ShapedArray((len(numbers),), np.int64))
-mlir.register_lowering(_table, lambda _, numbers: [mlir.ir_constant(np.array(numbers, np.int64))])
+_table.def_impl(lambda numbers, dtype: jnp.asarray(np.array(numbers, dtype)))
+_table.def_abstract_eval(lambda numbers, dtype: jax.core.ShapedArray((len(numbers),), dtype))
+mlir.register_lowering(
+    _table, lambda _, numbers, dtype: [mlir.ir_constant(np.array(numbers, dtype))]
+)
 
 
 def integers(numbers: Iterable[int]) -> jax.Array:
-    return _table.bind(numbers=tuple(map(int, numbers)))
+    return _table.bind(numbers=tuple(map(int, numbers)), dtype=np.dtype(np.int64))
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -98,13 +100,23 @@ class LockstepMember(Member):
     def concatenate(self, first: Value, second: Value) -> Value:
         return jax.tree.map(lambda a, b: jnp.concatenate([a, b]), first, second)
 
-    def constants(self, numbers: Sequence[int], dtype: np.dtype) -> Value:
-        return self._in_every_thread(integers(numbers).astype(dtype)[:, None])
+    def constants(self, numbers: Sequence[float], dtype: np.dtype) -> Value:
+        wide = np.dtype(np.float64 if jnp.issubdtype(dtype, np.floating) else np.int64)
+        table = _table.bind(numbers=tuple(np.array(numbers).astype(wide).tolist()), dtype=wide)
+        return self._in_every_thread(table.astype(dtype)[:, None])
 
     def _add_real_products(self, sums: Value, a: Value, b: Value, terms: np.ndarray) -> Value:
         products = self.take(a, terms[:, 1].tolist()) * self.take(b, terms[:, 2].tolist())
         places = jnp.asarray(sums).at[integers(terms[:, 0])]
         return places.add(products, mode="promise_in_bounds", wrap_negative_indices=False)
+
+    def butterflies(self, vector: Complex, levels: Sequence[Butterflies]) -> Complex:
+        for first, second, roots in levels:
+            order = np.argsort([*first, *second])
+            a, b = (self.take(vector, np.tile(side, 2)[order].tolist()) for side in (first, second))
+            signed = self.complex_constants(np.append(roots, -roots)[order], vector.real.dtype)
+            vector = self.rounded_once(a + signed * b)
+        return vector
 
     def rsqrt(self, x: Value) -> Value:
         return lax.rsqrt(x)

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -41,6 +41,14 @@ class Buffer:
     def part(self, start: Value, size: int, stride: int = 1) -> "Buffer":
         start = start if self.start is None else self.start + start
         return dataclasses.replace(self, size=size, start=start, stride=stride)
+
+
+class Butterflies(NamedTuple):
+    """One level of a Fourier transform. Each pair (a, b) of elements becomes a ± root * b."""
+
+    first: np.ndarray
+    second: np.ndarray
+    roots: np.ndarray
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -196,8 +204,12 @@ class Member(abc.ABC):
         """One vector after the other."""
 
     @abc.abstractmethod
-    def constants(self, numbers: Sequence[int], dtype: np.dtype) -> Value:
-        """The vector of these whole numbers, in a real type or as bools."""
+    def constants(self, numbers: Sequence[float], dtype: np.dtype) -> Value:
+        """The vector of these numbers, in a real type or as bools."""
+
+    def complex_constants(self, numbers: np.ndarray, dtype: np.dtype) -> Complex:
+        parts = numbers.real, numbers.imag
+        return Complex(*(self.constants(part.tolist(), part_type(dtype)) for part in parts))
 
     def arange(self, size: int, dtype: np.dtype) -> Value:
         """The vector 0, 1, ..., size - 1."""
@@ -223,6 +235,10 @@ class Member(abc.ABC):
 
     @abc.abstractmethod
     def _add_real_products(self, sums: Value, a: Value, b: Value, terms: np.ndarray) -> Value: ...
+
+    @abc.abstractmethod
+    def butterflies(self, vector: Complex, levels: Sequence[Butterflies]) -> Complex:
+        """The vector after each level in turn. A level's pairs hold every element once."""
 
     @abc.abstractmethod
     def rsqrt(self, x: Value) -> Value:

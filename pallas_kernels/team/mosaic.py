@@ -5,6 +5,7 @@ compares them, so the copies may differ, and loops and branches on them diverge 
 A vector of n is an (n, 128) array, of which each thread of a warpgroup holds one column.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -22,13 +23,12 @@ from jaxlib.mlir.dialects import vector as vector_dialect
 from pallas_kernels import compat
 from pallas_kernels.team import arithmetic, ptx
 from pallas_kernels.team.device import WARP_SIZE
-from pallas_kernels.team.indexing import in_range
-from pallas_kernels.team.member import Buffer, Member, Offsets, State
+from pallas_kernels.team.indexing import ceil_div, divide, in_range
+from pallas_kernels.team.member import Buffer, Butterflies, Member, Offsets, State
 from pallas_kernels.team.policy import (
     WARPGROUP_SIZE,
     TeamPolicy,
     allocations,
-    block_size,
     grid_size,
     lane_count,
     rank_type,
@@ -317,10 +317,11 @@ class MosaicMember(Member):
 
         return jax.tree.map(join, first, second)
 
-    def constants(self, numbers: Sequence[int], dtype: np.dtype) -> Value:
+    def constants(self, numbers: Sequence[float], dtype: np.dtype) -> Value:
         def emit() -> list[Registers]:
             element = utils.dtype_to_ir_type(dtype)
-            return [[utils.c(int(number), element) for number in numbers]]
+            kind = float if jnp.issubdtype(dtype, np.floating) else int
+            return [[utils.c(kind(number), element) for number in numbers]]
 
         return in_each_thread(emit, results=[(len(numbers), dtype)])[0]
 
@@ -331,6 +332,17 @@ class MosaicMember(Member):
             return [sums]
 
         return in_each_thread(emit, sums, a, b, results=[(len(sums), sums.dtype)])[0]
+
+    def butterflies(self, vector: Complex, levels: Sequence[Butterflies]) -> Complex:
+        def emit(real: Registers, imag: Registers) -> list[Registers]:
+            for level in levels:
+                for i, j, root in zip(*(column.tolist() for column in level), strict=True):
+                    pair = ptx.butterfly((real[i], imag[i]), (real[j], imag[j]), root)
+                    (real[i], real[j]), (imag[i], imag[j]) = pair
+            return [real, imag]
+
+        results = [(len(vector.real), vector.real.dtype)] * 2
+        return Complex(*in_each_thread(emit, vector.real, vector.imag, results=results))
 
     def rsqrt(self, x: Value) -> Value:
         return _refined("rsqrt", x.dtype, x, _elementwise(ptx.rough_rsqrt, x.dtype, x))
@@ -351,6 +363,16 @@ class MosaicMember(Member):
         return lax.cond(condition, body, lambda unchanged: unchanged, state)
 
 
+@dataclasses.dataclass(kw_only=True)
+class _Tenant(MosaicMember):
+    """A member of one of several teams in a thread block. It has no `team_any`."""
+
+    slot: Value
+
+    def barrier(self) -> None:
+        in_each_thread(lambda slot: ptx.barrier_among(self.lanes, *slot), self.slot)
+
+
 def run(
     body: Callable[..., None],
     policy: TeamPolicy,
@@ -360,11 +382,13 @@ def run(
     name: str,
     member_type: Callable[..., MosaicMember] = MosaicMember,
     cluster_size: int = 1,
+    teams_per_block: int = 1,
 ) -> list[jax.Array]:
     """See `launch`; here every array is flat."""
     shared, workspaces, teams = allocations(policy, 0), allocations(policy, 1), grid_size(policy)
     specs: dict[str, Any] = {**inputs, **updated, **outputs, **workspaces, **shared}
     cluster = {"cluster": (cluster_size,), "cluster_names": ("rank",)} if cluster_size > 1 else {}
+    blocks, lanes = ceil_div(teams, teams_per_block), teams_per_block * lane_count(policy)
 
     def kernel(*refs: Any) -> None:
         buffers = {
@@ -375,15 +399,22 @@ def run(
         (lane,) = in_each_thread(
             lambda: [[mgpu.thread_idx()]], results=[(None, np.dtype(np.int32))]
         )
-        if lane_count(policy) < block_size(policy):
-            in_each_thread(lambda spare: ptx.leave(*spare), lane >= lane_count(policy))
+        if lanes % WARPGROUP_SIZE:
+            in_each_thread(lambda spare: ptx.leave(*spare), lane >= lanes)
         block = lax.axis_index("team")
         if cluster:
             block = block * cluster_size + lax.axis_index("rank")
+        kind = member_type
+        if teams_per_block > 1:
+            slot, lane = divide(lane, lane_count(policy))
+            block, kind = block + slot * blocks, functools.partial(_Tenant, slot=slot)
+            in_each_thread(lambda spare: ptx.leave(*spare), block >= teams)
+            for key, own in shared.items():
+                scratch[key] = scratch[key].part(slot * own.padded_size, own.size)
         for key, workspace in workspaces.items():
             start = block.astype(np.int64) * workspace.padded_size
             scratch[key] = scratch[key].part(start, workspace.size)
-        member_of = functools.partial(member_type, policy=policy, lane=lane, allocated=scratch)
+        member_of = functools.partial(kind, policy=policy, lane=lane, allocated=scratch)
         member = member_of(league_rank=block)
 
         def take_turn(rank: Value, _: None) -> None:
@@ -396,7 +427,9 @@ def run(
             body(member, **buffers)
 
     # Declared as bytes, since Mosaic can't allocate every element type.
-    scratch_types = [plgpu.SMEM((s.padded_bytes,), np.int8) for s in shared.values()]
+    scratch_types = [
+        plgpu.SMEM((teams_per_block * s.padded_bytes,), np.int8) for s in shared.values()
+    ]
     workspace_types = [
         jax.ShapeDtypeStruct((teams * s.padded_size,), s.dtype) for s in workspaces.values()
     ]
@@ -407,9 +440,9 @@ def run(
         [*outputs.values(), *workspace_types],
         scratch_types,
         plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
-        grid=(teams // cluster_size,),
+        grid=(blocks // cluster_size,),
         grid_names=("team",),
-        num_threads=block_size(policy) // WARPGROUP_SIZE,
+        num_threads=ceil_div(lanes, WARPGROUP_SIZE),
         thread_name="warpgroup",
         kernel_name=name,
         **cluster,

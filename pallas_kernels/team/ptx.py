@@ -9,6 +9,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, gpu, llvm, memref
 
 HALF_TYPES = {np.dtype(np.float16): "f16", np.dtype(jnp.bfloat16): "bf16"}
+MOST_GROUPS = 8
 RELATIONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "f32": "f", "f64": "d"}
 
@@ -184,6 +185,12 @@ def barrier() -> None:
     gpu.barrier()
 
 
+def barrier_among(threads: int, group: ir.Value) -> None:
+    """For one of a block's groups of whole warps. Mosaic has the first few barriers' numbers."""
+    number = arith.addi(group, utils.c(16 - MOST_GROUPS, group.type))
+    inline(f"barrier.sync $0, {threads};", [number])
+
+
 def _in_group(lanes: int, text: str) -> str:
     """`text`, in which GROUP stands for the mask of this lane's aligned group of `lanes`."""
     if lanes == 32:
@@ -233,6 +240,25 @@ def multiply_add(a: ir.Value, b: ir.Value, total: ir.Value) -> ir.Value:
     if isinstance(total.type, ir.IntegerType):
         return arith.addi(arith.muli(a, b), total)
     return llvm.intr_fma(a, b, total)
+
+
+def butterfly(
+    a: Sequence[ir.Value], b: Sequence[ir.Value], root: complex
+) -> list[tuple[ir.Value, ir.Value]]:
+    """The real parts of a ± root * b, and the imaginary. A quarter turn needs no product."""
+
+    def both_ways(a: ir.Value, *factors: float) -> tuple[ir.Value, ir.Value]:
+        terms = [(x, factor) for x, factor in zip(b, factors, strict=True) if factor]
+        if len(terms) == 1:
+            ((x, sign),) = terms
+            total, difference = arith.addf(a, x), arith.subf(a, x)
+            return (total, difference) if sign > 0 else (difference, total)
+        total = a
+        for x, factor in terms:
+            total = llvm.intr_fma(x, utils.c(factor, x.type), total)
+        return total, llvm.intr_fma(a, utils.c(2.0, a.type), arith.negf(total))
+
+    return [both_ways(a[0], root.real, -root.imag), both_ways(a[1], root.imag, root.real)]
 
 
 def compare(relation: str, dtype: np.dtype, a: ir.Value, b: ir.Value) -> ir.Value:

@@ -14,8 +14,8 @@ from pallas_kernels.convolution.general.tiling import Cut, DirectTiling, Rolling
 from pallas_kernels.convolution.problem import Axis
 from pallas_kernels.convolution.tensor_core import plan as tensor_core
 from pallas_kernels.epilogue import Epilogue
+from pallas_kernels.filtering import problem as direct_filter
 from pallas_kernels.filtering.direct import global_memory, tiled
-from pallas_kernels.filtering.direct import problem as direct_filter
 from pallas_kernels.filtering.direct.tiling import Tiling
 from pallas_kernels.filtering.problem import Window
 from pallas_kernels.filtering.separable import candidates, fused

@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxgpuops as jgo
-from jaxgpuops.filtering.fft import fast_length
+from jaxgpuops.filtering.xla_fft import fast_length
 from tests.support import filter_oracle
 from tests.support.helpers import launches, mesh_of, random
 

@@ -10,9 +10,8 @@ import pytest
 from pallas_kernels import team
 from pallas_kernels.filtering.direct import global_memory, tiled
 from pallas_kernels.filtering.direct.plan import plan
-from pallas_kernels.filtering.direct.problem import describe
 from pallas_kernels.filtering.direct.tiling import Tiling
-from pallas_kernels.filtering.problem import VOID, Window
+from pallas_kernels.filtering.problem import VOID, Window, describe
 from tests.support import filter_oracle
 from tests.support.helpers import assert_same, whole_numbers
 

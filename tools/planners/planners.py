@@ -25,8 +25,8 @@ from pallas_kernels.convolution.tensor_core.tiling import ForwardTiling, Gradien
 from pallas_kernels.filtering.direct import cost as direct_cost
 from pallas_kernels.filtering.direct import global_memory, tiled
 from pallas_kernels.filtering.direct import plan as direct_plan
-from pallas_kernels.filtering.direct import problem as direct_problem
 from pallas_kernels.filtering.direct import tiling as direct_tiling
+from pallas_kernels.filtering.problem import Problem as FilterProblem
 from pallas_kernels.filtering.separable import candidates as separable_candidates
 from pallas_kernels.filtering.separable import cost as separable_cost
 from pallas_kernels.filtering.separable import fused
@@ -132,7 +132,7 @@ PLANNERS = {
             name="direct",
             module=direct_plan,
             constants=direct_cost.FITTED,
-            problem_type=tuple[direct_problem.Problem],
+            problem_type=tuple[FilterProblem],
             tiling_type=direct_tiling.Tiling,
             cycles=lambda t, device, c: direct_cost.cycles(t, device, c, _bank_conflicts(t)),
             program=_direct_program,

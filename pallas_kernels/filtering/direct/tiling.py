@@ -15,7 +15,7 @@ import numpy as np
 
 from pallas_kernels import team
 from pallas_kernels.epilogue import Epilogue
-from pallas_kernels.filtering.direct.problem import Problem
+from pallas_kernels.filtering.problem import Problem
 
 Shape = tuple[int, ...]
 

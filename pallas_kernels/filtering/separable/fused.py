@@ -13,8 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.filtering.boundaries import REPEATING, source_position
-from pallas_kernels.filtering.problem import Axis
+from pallas_kernels.filtering.boundaries import locate
 from pallas_kernels.filtering.separable.tiling import Tiling
 from pallas_kernels.team import Buffer, Member, Value
 
@@ -48,15 +47,6 @@ def _pairs(member: Member, of_planes: Value, in_plane: Value) -> tuple[Value, Va
     return member.take(of_planes, planes), member.take(in_plane, places)
 
 
-def _locate(axis: Axis, position: Value) -> tuple[Value, Value]:
-    """Where an axis's extension has its value, and whether it has one and not zero."""
-    position = source_position(position, axis.size, axis.low, axis.high, axis.boundary)
-    if axis.extended and axis.boundary not in REPEATING:
-        return position, team.in_range(position, axis.size)
-    # What overhangs the extension reaches no output, so any element will do, and needs no mask.
-    return jnp.minimum(jnp.maximum(position, 0), axis.size - 1), jnp.ones_like(position, bool)
-
-
 def _stager(
     member: Member, tiling: Tiling, data: Buffer, origin: Sequence[Value]
 ) -> Callable[[Value, Value], None]:
@@ -68,7 +58,7 @@ def _stager(
     for axis, start, step, stride in zip(
         problem.axes[1:], origin[1:], place, problem.data_strides[1:], strict=True
     ):
-        position, inside = _locate(axis, start + step - axis.low)
+        position, inside = locate(axis, start + step - axis.low)
         in_plane, present = in_plane + position * stride, present & inside
     targets = [
         plane * box.strides[0] + turn * member.team_size
@@ -77,7 +67,7 @@ def _stager(
 
     def stage(first: Value, wanted: Value) -> None:
         planes = origin[0] + first + member.arange(tiling.slab, problem.index_type)
-        planes, inside = _locate(problem.axes[0], planes - problem.axes[0].low)
+        planes, inside = locate(problem.axes[0], planes - problem.axes[0].low)
         sources = jnp.add(*_pairs(member, planes * problem.data_strides[0], in_plane))
         has_value = jnp.logical_and(*_pairs(member, inside, present))
         mask = _pairs(member, inside, in_box & wanted)[1]

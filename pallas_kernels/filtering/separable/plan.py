@@ -10,9 +10,9 @@ import jax
 import numpy as np
 
 from pallas_kernels import team
+from pallas_kernels.filtering import problem as filtering_problem
 from pallas_kernels.filtering.direct import cost as filtering_cost
 from pallas_kernels.filtering.direct import plan as filtering_plan
-from pallas_kernels.filtering.direct import problem as filtering_problem
 from pallas_kernels.filtering.problem import Sparse, Window, output_size
 from pallas_kernels.filtering.separable import candidates, cost
 from pallas_kernels.filtering.separable.problem import Problem, Shape, describe

@@ -92,7 +92,7 @@ class InterpretedWarp(HopperMember, LockstepMember):
         places, live = self._locate(buffer, index, mask, offsets, width)
         buffer.ref[places] = np.broadcast_to(value, live.shape)[live]
 
-    def constants(self, numbers: Sequence[int], dtype: np.dtype) -> Value:
+    def constants(self, numbers: Sequence[float], dtype: np.dtype) -> Value:
         """In NumPy, like `take` and `slice`, since JAX would compile them for each new length."""
         return np.repeat(np.array(numbers, dtype)[:, None], WARP_SIZE, 1)
 

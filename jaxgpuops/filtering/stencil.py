@@ -1,0 +1,213 @@
+"""The primitive for a stencil: a correlation with a few constant weights at known places in a box.
+
+`taps` are their flat indices in a filter of shape `box`, in the order of the sum, and may repeat.
+`params.py` describes `windows`. The weights are an operand, so that new ones compile nothing.
+If `vmap` gives them a batch axis, every row is the same.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgpuops._core import axes, wide
+from jaxgpuops._core.choice import Implementation
+from jaxgpuops._core.operation import Operation, can_launch
+from jaxgpuops._core.primitive import define
+from jaxgpuops.filtering import boundary
+from jaxgpuops.filtering.params import (
+    ZERO_FILL,
+    Windows,
+    decode_fill,
+    for_every_axis,
+    role_of,
+    with_static_fill,
+)
+from jaxgpuops.filtering.reference import UNROLLED_TAPS
+from pallas_kernels import team
+from pallas_kernels.filtering.problem import Problem, Window, describe, output_size
+from pallas_kernels.filtering.stencil import kernel
+from pallas_kernels.filtering.stencil.plan import Plan, beats_dense, plan
+
+Shape = tuple[int, ...]
+
+
+def nonzero_taps(weights: np.ndarray) -> tuple[int, ...]:
+    """A column at a time, since taps that differ only along the outer axes share their loads."""
+    return tuple(sorted(np.flatnonzero(weights).tolist(), key=lambda tap: tap % weights.shape[-1]))
+
+
+def _layout(x: Any, box: Shape, windows: Mapping[int, Window]) -> tuple[Shape, Windows]:
+    """With the rank of `x`. An axis of one tap is a batch axis, and may be sharded or symbolic."""
+    sizes = dict(zip(sorted(windows), box, strict=True))
+    box = tuple(sizes.get(axis, 1) for axis in range(x.ndim))
+    return box, tuple(windows[axis] if taps > 1 else None for axis, taps in enumerate(box))
+
+
+def is_worthwhile(x: jax.Array, weights: np.ndarray, windows: Mapping[int, Window]) -> bool:
+    """Whether these weights have zeros enough that a stencil beats the dense kernels."""
+    taps = nonzero_taps(weights)
+    if not 0 < len(taps) < weights.size:
+        return False
+    box, by_axis = _layout(x, weights.shape, windows)
+    return not can_launch([x]) or beats_dense(
+        _problem(x, weights, box, by_axis, weights.dtype), taps
+    )
+
+
+def stencil(
+    x: jax.Array,
+    weights: np.ndarray,
+    taps: tuple[int, ...],
+    windows: Mapping[int, Window],
+    fill: np.ndarray | jax.Array,
+    dtype: np.dtype,
+    implementation: Implementation,
+) -> jax.Array:
+    """Sums `taps` of the box of `weights`, whose axes meet the windows' in ascending order."""
+    box, by_axis = _layout(x, weights.shape, windows)
+    sums = team.sum_type(x.dtype, weights.dtype, dtype)
+    with wide.enabled_for(sums):
+        x, by_axis, static_fill = with_static_fill(x, by_axis, fill, sums)
+        params = {"box": box, "taps": taps, "windows": by_axis, "fill": static_fill, "dtype": dtype}
+        values = jnp.asarray(weights.take(taps).reshape(*[1] * x.ndim, -1))
+        return _operation(x, values, implementation=implementation, **params)[0]
+
+
+def _whole(box: Shape, x: Any) -> Shape:
+    return (1,) * (x.ndim - len(box)) + box
+
+
+def _problem(x: Any, weights: Any, box: Shape, windows: Windows, dtype: np.dtype) -> Problem:
+    filter = jax.ShapeDtypeStruct(_whole(box, x), weights.dtype)
+    return describe(x, filter, for_every_axis(windows, x), dtype)
+
+
+def _result_types(
+    x: Any, weights: Any, *, box: Shape, windows: Windows, dtype: np.dtype, **_: Any
+) -> list[jax.ShapeDtypeStruct]:
+    shape = map(output_size, x.shape, _whole(box, x), for_every_axis(windows, x))
+    return [jax.ShapeDtypeStruct(tuple(shape), dtype)]
+
+
+def _reference(
+    x: jax.Array,
+    weights: jax.Array,
+    *,
+    box: Shape,
+    taps: tuple[int, ...],
+    windows: Windows,
+    fill: str,
+    dtype: np.dtype,
+) -> list[jax.Array]:
+    (result,) = _result_types(x, weights, box=box, windows=windows, dtype=dtype)
+    if 0 in (*x.shape, *result.shape):
+        return [jnp.zeros(result.shape, dtype)]
+    sums = team.sum_type(x.dtype, weights.dtype, dtype)
+    extended = boundary.extend(x.astype(sums), for_every_axis(windows, x), decode_fill(fill, sums))
+    corners = np.stack(np.unravel_index(taps, _whole(box, x)), 1)
+
+    def add_tap(total: jax.Array, tap: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        corner, weight = tap
+        data = lax.dynamic_slice(extended, list(corner), result.shape, allow_negative_indices=False)
+        return total + data * weight, None
+
+    terms = jnp.asarray(corners), weights.ravel()[: len(taps)].astype(sums)
+    unroll = len(taps) if len(taps) <= UNROLLED_TAPS else UNROLLED_TAPS // 4
+    return [lax.scan(add_tap, jnp.zeros(result.shape, sums), terms, unroll=unroll)[0].astype(dtype)]
+
+
+def _plan(
+    target: team.Target,
+    x: Any,
+    weights: Any,
+    *,
+    box: Shape,
+    taps: tuple[int, ...],
+    windows: Windows,
+    dtype: np.dtype,
+    **_: Any,
+) -> Plan:
+    return plan(_problem(x, weights, box, windows, dtype), taps)
+
+
+def _kernel(
+    plan: Plan, target: team.Target, x: jax.Array, weights: jax.Array, **params: Any
+) -> list[jax.Array]:
+    fill = decode_fill(params["fill"], plan.tiling.problem.sum_type)
+    result = kernel.correlate(plan.tiling, target, x, weights, fill)
+    return [result.reshape(_result_types(x, weights, **params)[0].shape)]
+
+
+def _jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array | None], *, fill: str, **params: Any
+) -> tuple[list[jax.Array], list[jax.Array | None]]:
+    """The weights are constants, so a tangent of theirs can only be zero."""
+    (x, weights), (dx, _) = primals, tangents
+    tangent = None if dx is None else _operation(dx, weights, fill=ZERO_FILL, **params)[0]
+    return _operation(x, weights, fill=fill, **params), [tangent]
+
+
+def _transpose(
+    cotangents: Sequence[jax.Array],
+    x: Any,
+    weights: jax.Array,
+    *,
+    box: Shape,
+    taps: tuple[int, ...],
+    windows: Windows,
+    dtype: np.dtype,
+    implementation: Implementation,
+    **_: Any,
+) -> list[jax.Array | None]:
+    (cotangent,), operand = cotangents, x.aval
+    if 0 in cotangent.shape:
+        return [None, None]
+    params = {
+        "box": box,
+        "taps": tuple(math.prod(box) - 1 - tap for tap in taps),
+        "fill": ZERO_FILL,
+    }
+
+    def spread(cotangent: jax.Array, windows: Windows, dtype: np.dtype) -> jax.Array:
+        padding = boundary.adjoint(windows, _whole(box, operand))
+        return _operation(
+            cotangent,
+            weights,
+            windows=padding,
+            dtype=dtype,
+            implementation=implementation,
+            **params,
+        )[0]
+
+    # A real operand takes the real part of a complex cotangent.
+    as_complex = team.is_complex(dtype) and not team.is_complex(operand.dtype)
+    windows, dtype = (
+        for_every_axis(windows, operand),
+        np.dtype(dtype if as_complex else operand.dtype),
+    )
+    result = boundary.data_cotangent(spread, cotangent, windows, operand.shape, dtype, len(taps))
+    return [(result.real if as_complex else result).astype(operand.dtype), None]
+
+
+def _axes(x: Any, weights: Any, *, box: Shape, windows: Windows, **_: Any) -> list[axes.Role]:
+    sizes = zip(for_every_axis(windows, x), _whole(box, x), strict=True)
+    return [role_of(window, taps) if window else axes.Batch() for window, taps in sizes]
+
+
+_operation = define(
+    Operation(
+        name="stencil",
+        result_types=_result_types,
+        axes=_axes,
+        reference=_reference,
+        plan=_plan,
+        kernel=_kernel,
+        jvp=_jvp,
+        transpose=_transpose,
+    )
+)

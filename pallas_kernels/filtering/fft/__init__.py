@@ -1,0 +1,1 @@
+"""Correlation by Fourier transforms of overlapping tiles, which never leave shared memory."""

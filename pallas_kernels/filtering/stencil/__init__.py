@@ -1,0 +1,1 @@
+"""Correlation with a few weights at known places in a box."""

@@ -12,7 +12,7 @@ from pallas_kernels.filtering.direct import cost as direct_cost
 from pallas_kernels.filtering.direct import plan as direct_plan
 from pallas_kernels.filtering.fft import cost as fft_cost
 from pallas_kernels.filtering.fft import plan as fft_plan
-from pallas_kernels.filtering.problem import Problem, Window
+from pallas_kernels.filtering.problem import Problem
 
 Method = Literal["direct", "fft", "auto"]
 
@@ -53,7 +53,7 @@ class Way:
 
 def _xla_work(problem: Problem, zero_fill: bool) -> tuple[dict[int, int], int]:
     """The length of each transformed axis, and the bytes in the three transforms."""
-    windows = [Window(a.low, a.high, a.boundary) if a.slides else None for a in problem.axes]
+    windows = [axis.window for axis in problem.axes]
     cycles = xla_fft.cycles_of(problem.data_shape, problem.filter_shape, windows, zero_fill)
     lengths = {axis: cycle.length for axis, cycle in cycles.items()}
     elements = sum(

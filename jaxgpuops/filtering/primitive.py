@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jax.interpreters import ad
 
-from jaxgpuops._core import axes, limits
+from jaxgpuops._core import axes, batch_rule, limits
 from jaxgpuops._core.operation import Operation
 from jaxgpuops._core.primitive import define
 from jaxgpuops.filtering import boundary, routes
@@ -42,6 +42,12 @@ def _axes(x: Any, kernel: Any, *, windows: Windows, **_: Any) -> list[axes.Role]
         axes.Summed() if w and w[:2] == (0, 0) and size == taps else role_of(w, taps)
         for w, size, taps in sizes
     ]
+
+
+def _mapped_place(ndim: int, dim: int, *, windows: Windows, **_: Any) -> int:
+    """An axis ahead of every window may stay where it is, as the channels of (N, C, T) do."""
+    first_window = next((axis for axis, w in enumerate(windows, ndim - len(windows)) if w), ndim)
+    return dim if dim < first_window else 0
 
 
 def jvp(
@@ -146,3 +152,4 @@ correlation = define(
         partial_sums=lambda *_, dtype, **__: {"dtype": team.sum_type(dtype)},
     )
 )
+batch_rule.register(correlation, correlation.bind, lambda *_, **__: True, _mapped_place)

@@ -68,6 +68,11 @@ class Axis:
         return self.extended and self.boundary in REPEATING
 
     @property
+    def window(self) -> Window | None:
+        is_batch = self.taps == 1 and not (self.low or self.high)
+        return None if is_batch else Window(self.low, self.high, self.boundary)
+
+    @property
     def has_void(self) -> bool:
         return self.extended and self.boundary in (VOID, ABSENT)
 

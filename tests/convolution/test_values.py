@@ -200,3 +200,24 @@ def test_a_weight_gradient_ignores_pixels_that_no_window_reads(bad, kernel_imple
     results = run(all_passes, x, w, bias, y, **layer.options, implementation=kernel_implementation)
     assert np.isfinite(results[2]).all()
     assert_same(results[2], layer.weight_gradient(x, y).astype(np.float32))
+
+
+def test_a_boundary_for_each_axis(implementation):
+    rng = np.random.default_rng(0)
+    x, y, w = (whole_numbers(rng, shape) for shape in ((2, 6, 7, 4), (2, 6, 7, 4), (4, 3, 3, 1)))
+
+    def expected(x, w):
+        padded = np.pad(
+            np.pad(x, [(0, 0), (0, 0), (1, 1), (0, 0)], "wrap"), [(0, 0), (1, 1), (0, 0), (0, 0)]
+        )
+        windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2))
+        return np.einsum("nhwcij,cij->nhwc", windows, w[..., 0])
+
+    def everything(x, w, y, **how):
+        f = functools.partial(jgo.conv, padding="SAME", boundary=("constant", "wrap"), **how)
+        result, pull_back = jax.vjp(f, x, w)
+        return result, *pull_back(y)
+
+    result, in_x, in_w = run(everything, x, w, y, implementation=implementation)
+    assert_same(result, expected(x, w))
+    assert np.vdot(in_x, x) == np.vdot(in_w, w) == np.vdot(y, expected(x, w))

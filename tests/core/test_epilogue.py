@@ -17,9 +17,13 @@ from pallas_kernels.epilogue import Epilogue
 from pallas_kernels.filtering import problem as direct_filter
 from pallas_kernels.filtering.direct import global_memory, tiled
 from pallas_kernels.filtering.direct.tiling import Tiling
+from pallas_kernels.filtering.fft import plan as fft
+from pallas_kernels.filtering.fft import tiling as fft_tiling
 from pallas_kernels.filtering.problem import Window
 from pallas_kernels.filtering.separable import candidates, fused
 from pallas_kernels.filtering.separable import problem as separable
+from pallas_kernels.filtering.stencil import kernel as stencil
+from pallas_kernels.filtering.stencil import plan as stencil_plan
 from tests.support.dense_cases import as_function, as_pass, square
 from tests.support.helpers import assert_same
 
@@ -28,7 +32,7 @@ NARROW, WIDE = np.dtype("bfloat16"), np.dtype(np.float32)
 
 def planted(sums):
     """It shows a second call, a partial sum, a missing bias, and bits lost to early rounding."""
-    return (3 * (sums.astype(np.int32) & 15) + 1).astype(np.float32)
+    return (3 * ((sums + 2**20 + 0.5).astype(np.int32) & 15) + 1).astype(np.float32)
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +66,23 @@ def test_direct_filters(kernel, run, tap_threads, piece, splits, target):
     problem = direct_filter.describe(x, taps, [Window(0, 0)], NARROW)
     tiling = Tiling(problem, 128, 0, run, 1, (16,), (tap_threads,), (piece,), splits=splits)
     result = jax.jit(lambda x, taps: kernel.correlate(tiling, target, x, taps, 0))(x, taps)
+    check(result, np.correlate(x.astype(float), taps.astype(float)))
+
+
+@pytest.mark.parametrize("how", [(), (True,), (True, 2)], ids=["fused", "cross", "cross, split"])
+def test_transforms(how, target):
+    x, taps = numbers(1100, 1080 if len(how) == 2 else 6)
+    problem = direct_filter.describe(x, taps, [Window(0, 0)], NARROW)
+    tiling = fft_tiling.Tiling(problem, True, (1024,), 0, 16, *how)
+    result = jax.jit(lambda x, taps: fft.correlate(tiling, target, x, taps, 0))(x, taps)
+    check(result, np.correlate(x.astype(float), taps.astype(float)))
+
+
+def test_stencils(target):
+    x, taps = numbers(30, 6)
+    problem = direct_filter.describe(x, taps, [Window(0, 0)], NARROW)
+    tiling = stencil_plan.plan(problem, tuple(range(6))).tiling
+    result = jax.jit(lambda x, taps: stencil.correlate(tiling, target, x, taps, 0))(x, taps)
     check(result, np.correlate(x.astype(float), taps.astype(float)))
 
 

@@ -61,6 +61,8 @@ BAD_CALLS = [
     (lambda: jgo.signal.convolve2d(K, K), ValueError, r"in1 has shape \(3,\).*matrix"),
     (lambda: jgo.signal.convolve2d(X, X, boundary="edge"), ValueError, "boundary='edge'.*'symm'"),
     (lambda: jgo.signal.correlate2d(X, X, fillvalue=1j), ValueError, "fillvalue=1j"),
+    (lambda: jgo.convolve(X, X, boundary=["wrap"]), ValueError, "1 entries for 2 filtered axes"),
+    (lambda: jgo.convolve(X, X, boundary=("wrap", "edge")), ValueError, "boundary='edge'"),
     (lambda: jgo.signal.fftconvolve(X, X.T, axes=0), ValueError, "don't broadcast on axis 1"),
     (lambda: jgo.signal.fftconvolve(X, X, axes=()), ValueError, r"axes=\(\) is empty"),
     (lambda: ndimage.sobel(X, mode="edge"), ValueError, "mode='edge'.*'grid-wrap'"),

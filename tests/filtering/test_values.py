@@ -153,3 +153,24 @@ def test_nested_lists_and_a_traced_fill():
 
 def test_big_endian_data():
     assert_same(jgo.convolve(np.array([1, 2], ">f4"), np.float32([1, 1])), np.float32([1, 3, 2]))
+
+
+@pytest.mark.quick("reference-fft", "interpret-direct")
+@pytest.mark.parametrize("method", ["direct", "fft"])
+def test_a_boundary_for_each_axis(method, implementation):
+    """A cylinder, with a fill past its ends. The boundaries follow `axes`."""
+    rng = np.random.default_rng(0)
+    x, y, kernel = (random(rng, shape, "float32") for shape in ((20, 32), (20, 32), (5, 3)))
+
+    def expected(x, fill):
+        padded = np.pad(np.pad(x, [(0, 0), (2, 2)], "wrap"), [(1, 1), (0, 0)], constant_values=fill)
+        return filter_oracle.correlate(padded.astype(float), kernel.T, "valid")
+
+    def both(x, y, **how):
+        options = {"axes": (1, 0), "boundary": ["wrap", "constant"], "fill_value": 3, **how}
+        result, pull_back = jax.vjp(lambda x: jgo.correlate(x, kernel, "same", **options), x)
+        return result, *pull_back(y)
+
+    result, in_x = run(both, x, y, method=method, implementation=implementation)
+    np.testing.assert_allclose(result, expected(x, 3), atol=2e-5)
+    np.testing.assert_allclose(np.vdot(in_x, x), np.vdot(y, expected(x, 0)), atol=1e-3)

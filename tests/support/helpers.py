@@ -61,3 +61,16 @@ def whole_numbers(rng, shape, dtype=np.float32):
 
 def assert_same(actual, expected):
     np.testing.assert_array_equal(np.asarray(actual), np.asarray(expected), strict=True)
+
+
+def assert_accurate(actual, expected):
+    """To the FFT's documented relative error, in the 2-norm."""
+    bound = {2: 2**-8, 4: 2e-6, 8: 1e-14}[team.part_type(actual.dtype).itemsize]
+    error = np.asarray(actual).astype(expected.dtype) - expected
+    assert actual.shape == expected.shape
+    assert np.linalg.norm(error) < bound * np.linalg.norm(expected)
+
+
+def kernels(f, *operands):
+    """The name of what each of our operations would run."""
+    return [step.kernel for step in jgo.explain(f, *operands, device="H100")]

@@ -33,12 +33,14 @@ def everything(x, small, large):
     )
     dense = jnp.tile(weights, (4, 1, 3, 4)).astype("bfloat16")  # Hopper's kernel would not compile.
     wide = [jgo.conv(y, dense, implementation=how) for how in ("auto", "pallas")]
+    long = functools.partial(jgo.convolve, axes=(1, 2), method="fft", **kernel)
     return (
         jgo.eigh(x.reshape(-1, 20, 20)),
         jgo.eigh(x.reshape(300, 300), **kernel),
         transpose(y),
         wide,
         own_kernel(small),
+        jax.value_and_grad(lambda k: jgo.ndimage.laplace(long(images, k)).sum())(large[:20, :20]),
     )
 
 

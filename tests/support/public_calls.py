@@ -99,6 +99,7 @@ CALLS = {
     "signal.correlate": _call(signal.correlate, IMAGE, TAPS, mode="valid"),
     "signal.convolve2d": _call(signal.convolve2d, IMAGE, TAPS, mode="same", boundary="symm"),
     "signal.correlate2d": _call(signal.correlate2d, TAPS, IMAGE, mode="valid"),
+    "signal.oaconvolve": _call(signal.oaconvolve, IMAGE, TAPS),
     "signal.fftconvolve": _call(signal.fftconvolve, IMAGE, TAPS, axes=(0, 1)),
     "ndimage.convolve": _call(ndimage.convolve, IMAGE, TAPS, mode="constant", cval=2.0),
     "ndimage.correlate": _call(ndimage.correlate, IMAGE, TAPS, origin=(1, 0)),

@@ -88,7 +88,7 @@ def test_a_call_s_problems_are_listed_once():
     all_timings = [store.Timings(planner, []) for planner in PLANNERS.values()]
     call = next(call for call in samples.calls() if call.name == "dense layer 0")
     problems.add(all_timings, [call, call], in_benchmark=False)
-    assert [len(timings.cases) for timings in all_timings] == [0, 0, 0, 1]
+    assert [len(timings.cases) for timings in all_timings] == [0, 0, 0, 0, 0, 1]
     stored = store.load(PLANNERS["tensor_core"], store.H200_FOLDER)
     assert all_timings[-1].cases[0].problem in [case.problem for case in stored.cases]
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxgpuops.filtering import method, xla_fft
 from pallas_kernels import team
 from pallas_kernels.convolution.general import cost as general_cost
 from pallas_kernels.convolution.general import direct as general_direct
@@ -26,6 +27,9 @@ from pallas_kernels.filtering.direct import cost as direct_cost
 from pallas_kernels.filtering.direct import global_memory, tiled
 from pallas_kernels.filtering.direct import plan as direct_plan
 from pallas_kernels.filtering.direct import tiling as direct_tiling
+from pallas_kernels.filtering.fft import cost as fft_cost
+from pallas_kernels.filtering.fft import plan as fft_plan
+from pallas_kernels.filtering.fft import tiling as fft_tiling
 from pallas_kernels.filtering.problem import Problem as FilterProblem
 from pallas_kernels.filtering.separable import candidates as separable_candidates
 from pallas_kernels.filtering.separable import cost as separable_cost
@@ -70,17 +74,39 @@ def _ranked(module: ModuleType, problem: tuple, device: team.Device, c: Constant
 _bank_conflicts = functools.cache(direct_cost.bank_conflicts)
 
 
-def _direct_program(tiling: direct_tiling.Tiling, target: team.Target) -> Program:
-    problem = tiling.problem
-    kernel = (
-        tiled if direct_plan.plan_with(tiling, target.device).kernel == "tiled" else global_memory
-    )
+def _filter_program(problem: FilterProblem, correlate: Callable[..., jax.Array]) -> Program:
     return Program(
-        functools.partial(kernel.correlate, tiling, target, fill=np.zeros((), problem.sum_type)),
+        functools.partial(correlate, fill=np.zeros((), problem.sum_type)),
         [
             Array(problem.data_shape, problem.data_type),
             Array(problem.filter_shape, problem.filter_type),
         ],
+    )
+
+
+def _direct_program(tiling: direct_tiling.Tiling, target: team.Target) -> Program:
+    kernel = (
+        tiled if direct_plan.plan_with(tiling, target.device).kernel == "tiled" else global_memory
+    )
+    return _filter_program(tiling.problem, functools.partial(kernel.correlate, tiling, target))
+
+
+def _fft_program(tiling: fft_tiling.Tiling, target: team.Target) -> Program:
+    return _filter_program(tiling.problem, functools.partial(fft_plan.correlate, tiling, target))
+
+
+def _method_program(way: method.Way, target: team.Target) -> Program:
+    problem = way.problem
+    if way.name == method.DIRECT:
+        return _direct_program(direct_plan.plan(problem, target.device).tiling, target)
+    if way.name == method.FUSED:
+        return _fft_program(fft_plan.ranked(problem, way.zero_fill, target.device)[0], target)
+    windows = [axis.window for axis in problem.axes]
+    return _filter_program(
+        problem,
+        lambda x, kernel, fill: xla_fft.correlate(x, kernel, windows, fill).astype(
+            problem.result_type
+        ),
     )
 
 
@@ -136,6 +162,24 @@ PLANNERS = {
             tiling_type=direct_tiling.Tiling,
             cycles=lambda t, device, c: direct_cost.cycles(t, device, c, _bank_conflicts(t)),
             program=_direct_program,
+        ),
+        Planner(
+            name="fft",
+            module=fft_plan,
+            constants=fft_cost.FITTED,
+            problem_type=tuple[FilterProblem, bool],
+            tiling_type=fft_tiling.Tiling,
+            cycles=fft_cost.cycles,
+            program=_fft_program,
+        ),
+        Planner(
+            name="method",
+            module=method,
+            constants=method.FITTED,
+            problem_type=tuple[FilterProblem, bool],
+            tiling_type=method.Way,
+            cycles=method.cycles,
+            program=_method_program,
         ),
         Planner(
             name="separable",

@@ -15,7 +15,19 @@ from tools.planners.samples import Call
 from tools.planners.store import Case, Timings
 
 # The benchmark's families that have filters or layers.
-FAMILIES = "correlate", "gaussian", "conv", "convnext", "dense", "resnet", "auto", "scale", "eager"
+FAMILIES = (
+    "correlate",
+    "method",
+    "long",
+    "gaussian",
+    "conv",
+    "convnext",
+    "dense",
+    "resnet",
+    "auto",
+    "scale",
+    "eager",
+)
 
 
 def benchmark_calls() -> Iterator[Call]:

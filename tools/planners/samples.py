@@ -62,6 +62,27 @@ def _correlation(rng: random.Random) -> Draw:
     return f if dtype == "int32" else _some_pass(rng, f), _arrays(dtype, shape, taps)
 
 
+def _long_filter(rng: random.Random) -> Draw:
+    """From where direct sums still win to where the filter fits no tile."""
+    rank = rng.choice([1, 1, 2, 2, 2, 3])
+    dtype = rng.choice(["float32"] * 6 + ["bfloat16", "float64", "float64", "complex64"])
+    side = _between(rng, *{1: (24, 40_000), 2: (6, 160), 3: (4, 24)}[rank])
+    taps = [side if rng.random() < 0.75 else _between(rng, 2, side) for _ in range(rank)]
+    channels = rng.choice([[]] * 6 + [[3], [32]])
+    elements = _between(rng, 2**16, 2**25) / math.prod(channels)
+    shape = _batch_and_sizes(rng, rank, elements, max(side + 8, 24)) + channels
+    options: Any = {"mode": rng.choice(["valid", "full", "same", "same"]), "method": "auto"}
+    if options["mode"] == "same":
+        options["boundary"] = rng.choice(["constant", "reflect", "wrap"])
+    f = functools.partial(jgo.correlate, **options, implementation="pallas")
+    if rng.random() < 0.2:
+        each = jax.vmap(functools.partial(f, axes=range(rank)))
+        return _some_pass(rng, each), _arrays(dtype, shape, [shape[0], *taps])
+    return _some_pass(rng, functools.partial(f, axes=range(1, rank + 1))), _arrays(
+        dtype, shape, taps
+    )
+
+
 def _gaussian(rng: random.Random) -> Draw:
     rank = rng.choice([2, 2, 3])
     shape = _batch_and_sizes(rng, rank, _between(rng, 2**17, 2**26), 48)
@@ -106,6 +127,7 @@ def _dense_layer(rng: random.Random) -> Draw:
 
 FAMILIES = {
     "correlation": (_correlation, 50),
+    "long filter": (_long_filter, 120),
     "gaussian": (_gaussian, 32),
     "grouped layer": (_grouped_layer, 56),
     "dense layer": (_dense_layer, 50),

@@ -13,6 +13,7 @@ from jaxgpuops.cli.bench.rows import (
     fusion_sweep,
     gaussian,
     linalg,
+    long_filters,
     padding,
     scaling,
     sweep,
@@ -23,6 +24,8 @@ from jaxgpuops.cli.bench.rows.row import Row, Total
 FAMILIES: dict[str, Callable[[], Iterable[Row | Total]]] = {
     "correlate": filtering.correlate_rows,
     "method": filtering.method_rows,
+    "long": long_filters.long_rows,
+    "stencil": long_filters.stencil_rows,
     "gaussian": gaussian.gaussian_rows,
     "conv": convolution.conv_rows,
     "convnext": convnext.step_rows,

@@ -123,7 +123,7 @@ def rows_for_filter(shape: tuple[int, ...], taps: tuple[int, ...], dtype: str) -
 
 
 def method_row(shape: tuple[int, ...], taps: tuple[int, ...], dtype: str) -> Row:
-    """`method="auto"` beside the two methods that it chooses from."""
+    """`method="auto"` beside the three ways that it chooses from."""
     valid = functools.partial(jgo.correlate, mode="valid")
     x, kernel = normal(shape, dtype), normal(taps, dtype, 1)
     return Row(
@@ -132,7 +132,11 @@ def method_row(shape: tuple[int, ...], taps: tuple[int, ...], dtype: str) -> Row
         [x, kernel],
         lambda result: relative_error(result, _by_fft(x, kernel)),
         bytes_moved=x.nbytes + kernel.nbytes + jax.eval_shape(valid, x, kernel).size * x.itemsize,
-        peers={"direct": valid, "fft": functools.partial(valid, method="fft")},
+        peers={
+            "direct": valid,
+            "fused FFT": functools.partial(valid, method="fft", implementation="pallas"),
+            "XLA's FFT": functools.partial(valid, method="fft", implementation="reference"),
+        },
     )
 
 

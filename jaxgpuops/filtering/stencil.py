@@ -2,7 +2,8 @@
 
 `taps` are their flat indices in a filter of shape `box`, in the order of the sum, and may repeat.
 `params.py` describes `windows`. The weights are an operand, so that new ones compile nothing.
-If `vmap` gives them a batch axis, every row is the same.
+If `vmap` gives them a batch axis, every row is the same. With `folds` it is a transpose, which
+adds the sums past a mirroring boundary to the elements that they mirror.
 """
 
 import math
@@ -29,7 +30,7 @@ from jaxgpuops.filtering.params import (
 )
 from jaxgpuops.filtering.reference import UNROLLED_TAPS
 from pallas_kernels import team
-from pallas_kernels.filtering.problem import Problem, Window, describe, output_size
+from pallas_kernels.filtering.problem import MIRRORING, Problem, Window, describe, output_size
 from pallas_kernels.filtering.stencil import kernel
 from pallas_kernels.filtering.stencil.plan import Plan, beats_dense, plan
 
@@ -75,7 +76,7 @@ def stencil(
         x, by_axis, static_fill = with_static_fill(x, by_axis, fill, sums)
         params = {"box": box, "taps": taps, "windows": by_axis, "fill": static_fill, "dtype": dtype}
         values = jnp.asarray(weights.take(taps).reshape(*[1] * x.ndim, -1))
-        return _operation(x, values, implementation=implementation, **params)[0]
+        return _operation(x, values, folds=False, implementation=implementation, **params)[0]
 
 
 def _whole(box: Shape, x: Any) -> Shape:
@@ -103,13 +104,19 @@ def _reference(
     windows: Windows,
     fill: str,
     dtype: np.dtype,
+    folds: bool,
 ) -> list[jax.Array]:
+    box, windows = _whole(box, x), for_every_axis(windows, x)
+    folded = {a: w for a, w in enumerate(windows) if folds and w and w.boundary in MIRRORING}
+    windows = tuple(
+        Window(box[a] - 1, box[a] - 1) if a in folded else w for a, w in enumerate(windows)
+    )
     (result,) = _result_types(x, weights, box=box, windows=windows, dtype=dtype)
     if 0 in (*x.shape, *result.shape):
         return [jnp.zeros(result.shape, dtype)]
     sums = team.sum_type(x.dtype, weights.dtype, dtype)
-    extended = boundary.extend(x.astype(sums), for_every_axis(windows, x), decode_fill(fill, sums))
-    corners = np.stack(np.unravel_index(taps, _whole(box, x)), 1)
+    extended = boundary.extend(x.astype(sums), windows, decode_fill(fill, sums))
+    corners = np.stack(np.unravel_index(taps, box), 1)
 
     def add_tap(total: jax.Array, tap: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
         corner, weight = tap
@@ -118,7 +125,10 @@ def _reference(
 
     terms = jnp.asarray(corners), weights.ravel()[: len(taps)].astype(sums)
     unroll = len(taps) if len(taps) <= UNROLLED_TAPS else UNROLLED_TAPS // 4
-    return [lax.scan(add_tap, jnp.zeros(result.shape, sums), terms, unroll=unroll)[0].astype(dtype)]
+    total, _ = lax.scan(add_tap, jnp.zeros(result.shape, sums), terms, unroll=unroll)
+    for axis, (low, high, mirroring) in folded.items():
+        total = boundary.fold(total, axis, Window(high, low, mirroring))
+    return [total.astype(dtype)]
 
 
 def _plan(
@@ -130,9 +140,10 @@ def _plan(
     taps: tuple[int, ...],
     windows: Windows,
     dtype: np.dtype,
+    folds: bool,
     **_: Any,
 ) -> Plan:
-    return plan(_problem(x, weights, box, windows, dtype), taps)
+    return plan(_problem(x, weights, box, windows, dtype), taps, folds)
 
 
 def _kernel(
@@ -152,45 +163,47 @@ def _jvp(
     return _operation(x, weights, fill=fill, **params), [tangent]
 
 
+def _kernel_folds(window: Window | None, size: Any) -> bool:
+    """Whether the kernel can transpose this axis by itself. It mirrors a margin only once."""
+    if not window or not window.repeats_data or window.boundary == "wrap":
+        return True
+    return window.boundary in MIRRORING and window.reach <= size
+
+
 def _transpose(
     cotangents: Sequence[jax.Array],
     x: Any,
     weights: jax.Array,
     *,
-    box: Shape,
     taps: tuple[int, ...],
     windows: Windows,
     dtype: np.dtype,
-    implementation: Implementation,
-    **_: Any,
+    folds: bool,
+    **params: Any,
 ) -> list[jax.Array | None]:
     (cotangent,), operand = cotangents, x.aval
     if 0 in cotangent.shape:
         return [None, None]
-    params = {
-        "box": box,
-        "taps": tuple(math.prod(box) - 1 - tap for tap in taps),
-        "fill": ZERO_FILL,
-    }
+    box, windows = _whole(params["box"], operand), for_every_axis(windows, operand)
+    params.update(taps=tuple(math.prod(box) - 1 - tap for tap in taps), fill=ZERO_FILL)
 
-    def spread(cotangent: jax.Array, windows: Windows, dtype: np.dtype) -> jax.Array:
-        padding = boundary.adjoint(windows, _whole(box, operand))
-        return _operation(
-            cotangent,
-            weights,
-            windows=padding,
-            dtype=dtype,
-            implementation=implementation,
-            **params,
-        )[0]
+    def spread(
+        cotangent: jax.Array, windows: Windows, dtype: np.dtype, folds: bool = False
+    ) -> jax.Array:
+        padding = boundary.adjoint(windows, box)
+        return _operation(cotangent, weights, windows=padding, dtype=dtype, folds=folds, **params)[
+            0
+        ]
 
     # A real operand takes the real part of a complex cotangent.
     as_complex = team.is_complex(dtype) and not team.is_complex(operand.dtype)
-    windows, dtype = (
-        for_every_axis(windows, operand),
-        np.dtype(dtype if as_complex else operand.dtype),
-    )
-    result = boundary.data_cotangent(spread, cotangent, windows, operand.shape, dtype, len(taps))
+    dtype = np.dtype(dtype if as_complex else operand.dtype)
+    if all(map(_kernel_folds, windows, operand.shape)):
+        result = spread(cotangent, windows, dtype, not folds)
+    else:
+        result = boundary.data_cotangent(
+            spread, cotangent, windows, operand.shape, dtype, len(taps)
+        )
     return [(result.real if as_complex else result).astype(operand.dtype), None]
 
 

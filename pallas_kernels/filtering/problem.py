@@ -14,7 +14,8 @@ import numpy as np
 
 from pallas_kernels.team import sum_type
 
-REPEATING = "nearest", "reflect", "mirror", "wrap"
+MIRRORING = "reflect", "mirror"
+REPEATING = "nearest", *MIRRORING, "wrap"
 
 # Two boundaries that pad only to line the terms up. Products with VOID may be skipped. Those with
 # ABSENT must be, at some cost, because 0 * NaN would put NaN where no term is.

@@ -39,7 +39,7 @@ def test_random_stencils_and_their_gradients(seed, implementation):
     shape.insert(batch := rng.integers(rank + 1), 3)
     box = rng.integers(3, 7, rank)
     options = {
-        "weights": sparse_weights(rng, box, max(box.prod() // 4, 1), dtype),
+        "weights": sparse_weights(rng, box, max(box.prod() // 6, 1), dtype),
         "mode": list(filter_oracle.BOUNDARIES)[seed % 5],
         "origin": -(seed % 2),
         "axes": tuple(axis for axis in range(rank + 1) if axis != batch),
@@ -95,6 +95,31 @@ def test_the_laplacian_of_a_flat_region_is_exactly_zero(implementation):
     assert not by_stencil(
         ndimage.laplace, flats, axes=(1, 2, 3), implementation=implementation
     ).any()
+
+
+@pytest.mark.quick("interpret-mirror", "reference-reflect")
+@pytest.mark.parametrize(
+    "mode", ["reflect", "mirror", ("reflect", "wrap"), ("constant", "mirror")], ids=str
+)
+def test_a_mirroring_transpose_is_one_step_and_has_its_own(mode, implementation):
+    """The margins are as long as they may be, so both reach each element."""
+    rng = np.random.default_rng(0)
+    weights, basis = sparse_weights(rng, (7, 8), 12), np.eye(20, dtype=np.float32).reshape(20, 4, 5)
+
+    def matrices(basis, **how):
+        f = functools.partial(ndimage.correlate, weights=weights, mode=mode, **how)
+        once = jax.linear_transpose(f, basis[0])
+        twice = jax.linear_transpose(lambda y: once(y)[0], basis[0])
+        return [jax.vmap(g)(basis)[0].reshape(20, 20) for g in (once, twice)]
+
+    modes = [mode] * 2 if isinstance(mode, str) else mode
+    padded = np.pad(basis, [(0, 0), (3, 3), (0, 0)], filter_oracle.BOUNDARIES[modes[0]])
+    padded = np.pad(padded, [(0, 0), (0, 0), (4, 3)], filter_oracle.BOUNDARIES[modes[1]])
+    expected = filter_oracle.correlate(padded, weights, "valid").reshape(20, 20)
+    assert len(jgo.explain(matrices, basis)) == 2
+    once, twice = by_stencil(matrices, basis, implementation=implementation)
+    assert_same(once, expected.T)
+    assert_same(twice, expected)
 
 
 def test_a_traced_cval_has_its_gradient():

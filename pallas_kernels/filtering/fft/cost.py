@@ -17,26 +17,26 @@ from pallas_kernels.team.device import overlapped
 class Constants:
     """What is particular to these kernels. `python -m tools.planners fit` fits them."""
 
-    bit_instructions: float = 2.5  # For each point and each bit of a transform's length.
-    pass_instructions: float = 8.0  # For each point that is twiddled and exchanged.
-    access_instructions: float = 3.0  # For each element that is loaded or stored.
-    boundary_instructions: float = 4.0  # More, where a boundary repeats the data.
-    product_instructions: float = 6.0
-    double_cost: float = 2.2  # Of the arithmetic, in float64.
-    exchange_passes: float = 2.0  # Over the banks, for each word of a warp that is exchanged.
-    line_cycles: float = 1.5  # For each cache line that a warp's access touches.
-    sector_cycles: float = 0.5  # And for each sector.
-    torn_cycles: float = 1.0  # For each sector that a warp's store fills only in part.
-    spectrum_cycles: float = 1.0  # For each line of a stored spectrum.
-    memory_efficiency: float = 0.85
-    sharpness: float = 2.0  # The higher, the better the SM's units overlap.
-    lone_latencies: float = 1.5  # Of memory, that a team waits for in each transform.
-    lone_issue: float = 1.5  # Cycles between a warp's instructions, with an SM to itself.
-    lone_share: float = 0.6  # Of its SM's busy time, that a team takes beside those.
-    team_sharpness: float = 3.0  # The higher, the better the teams on an SM overlap.
-    crossing_cost: float = 1.1
-    parking_cost: float = 1.15
-    launches: float = 0.7
+    bit_instructions: float = 1.7  # For each point and each bit of a transform's length.
+    pass_instructions: float = 1.1  # For each point that is twiddled and exchanged.
+    access_instructions: float = 4.32  # For each element that is loaded or stored.
+    boundary_instructions: float = 4.51  # More, where a boundary repeats the data.
+    product_instructions: float = 6.63
+    double_cost: float = 1.3  # Of the arithmetic, in float64.
+    exchange_passes: float = 2.01  # Over the banks, for each word of a warp that is exchanged.
+    line_cycles: float = 0.756  # For each cache line that a warp's access touches.
+    sector_cycles: float = 0.284  # And for each sector.
+    torn_cycles: float = 2.27  # For each sector that a warp's store fills only in part.
+    spectrum_cycles: float = 0.72  # For each line of a stored spectrum.
+    memory_efficiency: float = 0.858
+    sharpness: float = 1.48  # The higher, the better the SM's units overlap.
+    lone_latencies: float = 0.218  # Of memory, that a team waits for in each transform.
+    lone_issue: float = 1.99  # Cycles between a warp's instructions, with an SM to itself.
+    lone_share: float = 0.292  # Of its SM's busy time, that a team takes beside those.
+    team_sharpness: float = 1.47  # The higher, the better the teams on an SM overlap.
+    crossing_cost: float = 0.94
+    parking_cost: float = 1.23
+    launches: float = 0.438
 
 
 FITTED = Constants()

@@ -16,8 +16,8 @@ MOST_UNROLLED_PRODUCTS = 1600  # More are slow to compile.
 # Measured on an H200, in the time of one multiply-add for each output.
 LOAD_COST = 6
 LOOPED_TAP_COST = 12
-DENSE_TAP_COST = 1.5  # With its test for a zero.
-STAGING_COST = 50
+DENSE_TAP_COST = 1.2  # With its test for a zero.
+STAGING_COST = 15  # For each filtered axis.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,10 +51,10 @@ def _loads(tiling: Tiling) -> float:
 
 
 @functools.lru_cache(maxsize=256)
-def plan(problem: Problem, taps: tuple[int, ...]) -> Plan:
+def plan(problem: Problem, taps: tuple[int, ...], folds: bool = False) -> Plan:
     """Doubles the block along whichever axis saves most loads, while it may."""
     shape, unrolled = problem.result_shape, len(taps) <= MOST_UNROLLED_TAPS
-    tiling = Tiling(problem, taps, _threads(shape), (1,) * len(shape), unrolled)
+    tiling = Tiling(problem, taps, _threads(shape), (1,) * len(shape), unrolled, folds)
     most = BLOCK_BYTES // problem.sum_type.itemsize
     if unrolled:
         most = min(most, MOST_UNROLLED_PRODUCTS // len(taps))
@@ -74,4 +74,5 @@ def beats_dense(problem: Problem, taps: tuple[int, ...]) -> bool:
         cost = float(LOOPED_TAP_COST * len(taps))
     else:
         cost = len(taps) + LOAD_COST * _loads(plan(problem, taps).tiling)
-    return cost < STAGING_COST + DENSE_TAP_COST * math.prod(problem.filter_shape)
+    staging = STAGING_COST * sum(axis.taps > 1 for axis in problem.axes)
+    return cost < staging + DENSE_TAP_COST * math.prod(problem.filter_shape)

@@ -7,16 +7,18 @@ that a warp's loads are neighbours.
 
 import dataclasses
 import functools
+import itertools
 import math
 
 import numpy as np
 
 from pallas_kernels import team
 from pallas_kernels.epilogue import Epilogue
-from pallas_kernels.filtering.problem import Problem
+from pallas_kernels.filtering.problem import MIRRORING, VOID, Axis, Problem
 
 Shape = tuple[int, ...]
 
+UNMIRRORED = -2
 GROUP_BYTES = 384  # Of a thread's registers, for loads in flight.
 
 
@@ -27,6 +29,41 @@ class Tiling:
     threads: Shape
     block: Shape
     unrolled: bool = True  # If not, the taps' places are read from a table.
+    # Whether it is a transpose. A mirroring boundary then extends no data, but says to which
+    # output each sum past the ends is added. Such a margin is shorter than its axis.
+    folds: bool = False
+
+    def is_folded(self, axis: Axis) -> bool:
+        return self.folds and axis.repeats_data and axis.boundary in MIRRORING
+
+    @property
+    def data_axes(self) -> list[Axis]:
+        axes = self.problem.axes
+        return [dataclasses.replace(a, boundary=VOID) if self.is_folded(a) else a for a in axes]
+
+    @functools.cached_property
+    def folded_terms(self) -> np.ndarray:
+        """A row for each tap and each way that it reaches the data from the margins.
+
+        It has the tap's number and place, and for each axis a sum c. The sum at c - i is added to
+        output i. Where c is `UNMIRRORED`, it is the sum at i itself.
+        """
+
+        def mirrors(axis: Axis, place: int) -> list[int]:
+            if not self.is_folded(axis) or place == axis.low:
+                return [UNMIRRORED]
+            edge_repeats = int(axis.boundary == "reflect")
+            return [
+                UNMIRRORED,
+                -edge_repeats if place > axis.low else 2 * axis.size - 2 + edge_repeats,
+            ]
+
+        rows = [
+            [tap, *place, *sums]
+            for tap, place in enumerate(self.places.tolist())
+            for sums in list(itertools.product(*map(mirrors, self.problem.axes, place)))[1:]
+        ]
+        return np.array(rows)
 
     @functools.cached_property
     def tile(self) -> Shape:

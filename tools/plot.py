@@ -15,6 +15,7 @@ DOCS = Path(__file__).parents[1] / "docs"
 # For each line of the overview, the names of its rows.
 FAMILIES = {
     "correlate": r"correlate [^,]*",
+    "long filters, stencils": r"(causal |periodic )?(convolve|ndimage)[^,]*",
     "gaussian_filter": r"gaussian_filter .*",
     "conv, depthwise and grouped": r"conv (?!.* to ).*",
     "conv, dense": r"conv .*, pallas, .*",

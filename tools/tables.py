@@ -23,6 +23,10 @@ HEADLINES = {
     "`correlate`, 3 x 3 / 7 x 7 / 31 x 31 filter on 16 images of 2048 x 2048": (
         r"correlate/.* by (3x3|7x7|31x31) float32"
     ),
+    '`convolve` with `method="auto"`, 63 x 63 on those images / 4097 taps / causal, 8192 taps': (
+        r"long/(convolve .* by (63x63|4097)|causal .*) float32"
+    ),
+    "`ndimage.correlate` of 384³ by a star of 25 weights / `ndimage.laplace`": r"stencil/[^,]*",
     "`ndimage.gaussian_filter` of 16 images of 2048 x 2048 / a volume of 384³": (
         r"gaussian/.* (16x2048x2048|384x384x384) .*"
     ),
@@ -51,6 +55,7 @@ HEADLINES = {
 }
 TIMES = {
     "filters": r"correlate/[^,]*|gaussian/.*",
+    "long filters": r"(long|stencil)/[^,]*",
     "layers": r"(conv|dense)/.*, forward|convnext/.*|resnet/ResNet.*",
     "eigh": r"eigh(-large)?/(eigh|powmh) .*|scale/.* eigh .*, pallas",
     "linalg": r"linalg/.*",
@@ -63,7 +68,10 @@ RELATIVE_TIMES = {
     'A filter with a boundary, over `"valid"` with as many outputs': (
         r"correlate/.*, (constant|nearest|reflect|mirror|wrap)"
     ),
-    '`method="auto"`, over the faster of the two methods': r"method/.*",
+    '`method="auto"`, over the fastest of its three ways': r"method/.*",
+    "A long filter's or a stencil's gradient, over its forward pass": (
+        r"(long|stencil)/.*, gradient .*"
+    ),
     "A depthwise or grouped layer's gradient, over its peer's": (r"conv/(?!.*dilation).* gradient"),
     "A dense layer's gradient, over cuDNN's": r"dense/.* gradient",
     'One pass of a ResNet-50 layer under `"auto"`, over `lax`': r"resnet/conv .*",
@@ -76,6 +84,7 @@ RELATIVE_TIMES = {
 }
 OVERHEADS = {
     "Filters and Gaussians": r"(correlate|gaussian)/.*",
+    "Long filters and stencils": r"(long|stencil)/.*",
     "Filters of 100,000 taps": r"scale/.* by (100000|317x317) .*",
     "Layers": r"(conv|dense)/.*",
     "`eigh` and matrix functions": r"eigh(-large|-sizes)?/.*",

@@ -22,7 +22,8 @@ def register(
     """`broadcasts` gets the operands' types with the new axis, and says if its size may be one.
 
     `place` gets the first operand's rank and mapped axis, and says where the new axis is to lie in
-    every array. Wherever that operand has it already, it needs no transposed copy.
+    every array. Wherever that operand has it already, it needs no transposed copy. Only a
+    primitive that always broadcasts may give a place other than the front.
     """
 
     def rule(
@@ -38,8 +39,7 @@ def register(
                     return jnp.moveaxis(x, dim, at)
                 if shares:
                     return jnp.expand_dims(x, at)
-                x = batching.bdim_at_front(x, None, axis.size, mesh_axis=axis.explicit_mesh_axis)
-                return jnp.moveaxis(x, 0, at)
+                return batching.bdim_at_front(x, None, axis.size, mesh_axis=axis.explicit_mesh_axis)
 
             operands = list(map(with_axis, operands, dims))
         results = bind(*operands, **params)

@@ -64,7 +64,7 @@ def outside_loops(x: Any) -> Callable[[Callable[[jax.Array], Any]], Any] | None:
     home = source._trace if isinstance(source, jax.core.Tracer) else None
     if not any(map(_is_loop, itertools.takewhile(lambda trace: trace is not home, traces))):
         return None
-    if wide.is_wide(x.dtype) and not wide.is_wide(source.dtype):
+    if wide.is_wide(x.dtype) and not wide.is_wide(jax.typeof(source).dtype):
         return None  # With `jax_enable_x64` off, the loop would narrow it again.
     # The present mesh would apply out there too.
     mesh = jax.sharding.get_abstract_mesh()

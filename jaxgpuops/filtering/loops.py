@@ -16,7 +16,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxgpuops._core import hoisting
+from jaxgpuops._core import hoisting, wide
 from jaxgpuops._core.choice import Implementation, Setting
 from jaxgpuops._core.operation import Launch, Lax, Operation, Route, can_launch
 from jaxgpuops._core.primitive import define
@@ -54,7 +54,8 @@ def _recipe(x: Any, kernel: Any, implementation: Implementation, **params: Any) 
     platform = "cuda" if device or implementation == "pallas" else jax.default_backend()
     route = _PLAIN.route(Setting(platform, device), [x, kernel], implementation, **params)
     if isinstance(route, Lax):
-        return _xla_recipe(x, kernel, **params) if route.name == "fft" else None
+        slides = routes.problem_of(x, kernel, **params).slides
+        return _xla_recipe(x, kernel, **params) if route.name == "fft" and slides else None
     if not isinstance(route.plan, fft_plan.Plan):
         return None
     planned = route.plan.tiling
@@ -121,7 +122,8 @@ def _reroute(
     if isinstance(route, Launch):
         return route
     if route.name == "fft" and (recipe := _xla_recipe(x, kernel, **params)).layout == layouts[0]:
-        wanted = jax.eval_shape(recipe.make, jax.ShapeDtypeStruct(kernel.shape, kernel.dtype))
+        with wide.enabled_for(spectra.dtype):
+            wanted = jax.eval_shape(recipe.make, jax.ShapeDtypeStruct(kernel.shape, kernel.dtype))
         if wanted.size == spectra.size:
             compute = functools.partial(_by_xla, wanted.shape)
             return dataclasses.replace(route, compute=compute, reason=route.reason + _REASON)

@@ -24,21 +24,23 @@ HOPELESS = 8  # A way that looks this many times slower than the best is no fina
 class Constants:
     """`python -m tools.planners fit` fits them. Most are factors on a time."""
 
-    direct: float = 1.0  # On the direct planner's estimate,
-    direct_split: float = 1.0  # and again where threads or teams split the taps,
-    direct_wide: float = 1.0  # for float64 sums,
-    direct_complex: float = 1.0  # and for complex ones.
-    fused: float = 1.0  # On the FFT planner's estimate,
-    crossing: float = 1.0  # and again for the kernel that transforms both operands.
-    xla_launches: float = 6.0
-    xla_axis_launches: float = 3.0  # More, for each transformed axis.
-    xla_trips: float = 9.0  # Through memory, of each byte that is transformed.
-    xla_axis_trips: float = 2.0  # More, for each axis after the first.
-    xla_long_trips: float = 5.0  # More, for a length that outgrows shared memory.
-    xla_awkward: float = 1.25  # For a long length that is no power of two.
-    xla_rough: float = 3.0  # For a period with a prime factor above 7.
-    xla_strided: float = 1.3  # Where the transformed axes aren't the last.
-    xla_complex: float = 0.8
+    direct: float = 1.05  # On the direct planner's estimate,
+    direct_split: float = 0.931  # and again where threads or teams split the taps,
+    direct_across: float = 1.14  # where the last axis is not filtered,
+    direct_void: float = 0.914  # where some products are skipped,
+    direct_complex: float = 1.3  # and for complex sums.
+    direct_launches: float = 0.531  # In place of each launch in that estimate.
+    fused: float = 0.951  # On the FFT planner's estimate,
+    crossing: float = 1.11  # and again for the kernel that transforms both operands.
+    xla_launches: float = 8.32
+    xla_axis_launches: float = 3.32  # More, for each transformed axis.
+    xla_trips: float = 9.08  # Through memory, of each byte that is transformed.
+    xla_axis_trips: float = 1.37  # More, for each axis after the first.
+    xla_long_trips: float = 9.36  # More, for a length that outgrows shared memory.
+    xla_awkward: float = 1.23  # For a long length that is no power of two.
+    xla_rough: float = 1.59  # For a period with a prime factor above 7.
+    xla_strided: float = 1.02  # Where the transformed axes aren't the last.
+    xla_complex: float = 0.619
 
 
 FITTED = Constants()
@@ -90,9 +92,11 @@ def cycles(way: Way, device: team.Device, c: Constants = FITTED) -> float:
         )
     tiling = direct_plan.plan(problem, device).tiling
     factor = c.direct * c.direct_split ** (tiling.splits * math.prod(tiling.tap_threads) > 1)
-    factor *= c.direct_wide ** (team.part_type(problem.sum_type).itemsize == 8)
+    factor *= c.direct_across ** (not problem.axes[-1].slides)
+    factor *= c.direct_void ** any(axis.has_void for axis in problem.axes)
     factor *= c.direct_complex ** team.is_complex(problem.sum_type)
-    return factor * direct_cost.cycles(tiling, device)
+    launches = device.launch_cycles * (1 + (tiling.splits > 1))
+    return factor * (direct_cost.cycles(tiling, device) - launches) + c.direct_launches * launches
 
 
 def ranked(

@@ -13,6 +13,7 @@ from jax import lax
 
 from jaxgpuops._core import axes
 from pallas_kernels.filtering.problem import Window
+from pallas_kernels.team import is_complex
 
 Windows = tuple[Window | None, ...]
 
@@ -50,3 +51,13 @@ def with_static_fill(
 def decode_fill(fill: str, dtype: np.dtype) -> np.ndarray:
     parse = {"i": int, "f": float, "c": complex}[dtype.kind]
     return np.asarray(parse(fill)).astype(dtype)
+
+
+def cotangent_type(operand: Any, dtype: np.dtype) -> np.dtype:
+    """The `dtype` of a transpose: the operand's, unless that is real and the result's complex."""
+    return np.dtype(dtype if is_complex(dtype) and not is_complex(operand.dtype) else operand.dtype)
+
+
+def as_cotangent(result: jax.Array, operand: Any) -> jax.Array:
+    """A real operand takes the real part of a complex cotangent."""
+    return (result if is_complex(operand.dtype) else result.real).astype(operand.dtype)

@@ -20,7 +20,14 @@ from jaxgpuops._core import axes, batch_rule, limits
 from jaxgpuops._core.operation import Operation
 from jaxgpuops._core.primitive import define
 from jaxgpuops.filtering import boundary, routes
-from jaxgpuops.filtering.params import ZERO_FILL, Windows, for_every_axis, role_of
+from jaxgpuops.filtering.params import (
+    ZERO_FILL,
+    Windows,
+    as_cotangent,
+    cotangent_type,
+    for_every_axis,
+    role_of,
+)
 from pallas_kernels import team
 from pallas_kernels.filtering.problem import ABSENT, Window
 
@@ -120,9 +127,7 @@ def transpose(
     if 0 in (*operand.shape, *other.shape, *cotangent.shape) and (in_data or fill == ZERO_FILL):
         return [None, None]
     windows = for_every_axis(windows, operand)
-    # A real operand takes the real part of a complex cotangent.
-    as_complex = team.is_complex(dtype) and not team.is_complex(operand.dtype)
-    result_type = np.dtype(dtype if as_complex else operand.dtype)
+    result_type = cotangent_type(operand, dtype)
     if in_data:
         spread = functools.partial(_spread, operand, kernel, with_reversed or correlation, **params)
         reach = math.prod(window.reach for window in windows if window)
@@ -133,7 +138,7 @@ def transpose(
     else:
         params.update(windows=summing(windows, operand, cotangent), fill=fill, dtype=result_type)
         (result,) = correlation(x, cotangent, **params)
-    result = (result.real if as_complex else result).astype(operand.dtype)
+    result = as_cotangent(result, operand)
     return [result, None] if in_data else [None, result]
 
 

@@ -71,15 +71,11 @@ def by_kernel(
     return [result.reshape(result_shape(x, kernel, params["windows"]))]
 
 
-def _slides(problem: Problem) -> bool:
-    return any(axis.slides for axis in problem.axes)
-
-
 def why_lax_is_faster(
     device: team.Device, x: Any, kernel: Any, *, method: Method, **params: Any
 ) -> str | None:
     problem = problem_of(x, kernel, **params)
-    if method == "fft" and _slides(problem):
+    if method == "fft" and problem.slides:
         return methods.why_xla_beats_the_kernel(problem, params["fill"] == ZERO_FILL, device)
     return why_slower(x, kernel, for_every_axis(params["windows"], x))
 
@@ -107,7 +103,7 @@ def by_method(
     if not can_launch([x, kernel]) or (setting.partitioned and method == "auto"):
         return route
     problem, zero_fill = problem_of(x, kernel, **params), params["fill"] == ZERO_FILL
-    if problem.sum_type.kind == "i" or not _slides(problem):
+    if problem.sum_type.kind == "i" or not problem.slides:
         return route
     if isinstance(route, Lax):
         reason = methods.why_xla_beats_the_reference(problem, zero_fill, setting.platform == "cpu")

@@ -23,6 +23,8 @@ from jaxgpuops.filtering import boundary
 from jaxgpuops.filtering.params import (
     ZERO_FILL,
     Windows,
+    as_cotangent,
+    cotangent_type,
     decode_fill,
     for_every_axis,
     role_of,
@@ -32,7 +34,7 @@ from jaxgpuops.filtering.reference import UNROLLED_TAPS
 from pallas_kernels import team
 from pallas_kernels.filtering.problem import MIRRORING, Problem, Window, describe, output_size
 from pallas_kernels.filtering.stencil import kernel
-from pallas_kernels.filtering.stencil.plan import Plan, beats_dense, plan
+from pallas_kernels.filtering.stencil.plan import MOST_FOLDED_TAPS, Plan, beats_dense, plan
 
 Shape = tuple[int, ...]
 
@@ -163,11 +165,15 @@ def _jvp(
     return _operation(x, weights, fill=fill, **params), [tangent]
 
 
-def _kernel_folds(window: Window | None, size: Any) -> bool:
-    """Whether the kernel can transpose this axis by itself. It mirrors a margin only once."""
-    if not window or not window.repeats_data or window.boundary == "wrap":
-        return True
-    return window.boundary in MIRRORING and window.reach <= size
+def _kernel_folds(shape: Shape, box: Shape, taps: Sequence[int], windows: Windows) -> bool:
+    """Whether the kernel can transpose by itself. It mirrors a margin once, in unrolled code."""
+    regions = np.ones(len(taps), int)
+    for size, places, window in zip(shape, np.unravel_index(taps, box), windows, strict=True):
+        if window and window.repeats_data and window.boundary != "wrap":
+            if window.boundary not in MIRRORING or window.reach > size:
+                return False
+            regions *= 1 + (places != window.low)
+    return regions.sum() - len(taps) <= MOST_FOLDED_TAPS
 
 
 def _transpose(
@@ -195,16 +201,14 @@ def _transpose(
             0
         ]
 
-    # A real operand takes the real part of a complex cotangent.
-    as_complex = team.is_complex(dtype) and not team.is_complex(operand.dtype)
-    dtype = np.dtype(dtype if as_complex else operand.dtype)
-    if all(map(_kernel_folds, windows, operand.shape)):
+    dtype = cotangent_type(operand, dtype)
+    if folds or _kernel_folds(operand.shape, box, taps, windows):
         result = spread(cotangent, windows, dtype, not folds)
     else:
         result = boundary.data_cotangent(
             spread, cotangent, windows, operand.shape, dtype, len(taps)
         )
-    return [(result.real if as_complex else result).astype(operand.dtype), None]
+    return [as_cotangent(result, operand), None]
 
 
 def _axes(x: Any, weights: Any, *, box: Shape, windows: Windows, **_: Any) -> list[axes.Role]:

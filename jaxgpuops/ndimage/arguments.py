@@ -24,6 +24,9 @@ _BOUNDARIES = {
 }
 
 MOST_TAPS = 2**30  # Along an axis, of weights that are made on the host: 8 GiB.
+# Fewer products take a GPU no longer than an eager call takes the host. Skipping some would gain
+# nothing, and each new pattern of zeros would compile.
+LEAST_SKIPPING_WORK = 2**27
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,10 +138,11 @@ def read_weights(value: Any, operands: list[Any]) -> Hashable:
 
 
 def read_stencil(value: Any, operands: list[Any]) -> Hashable:
-    """`read_weights`, for a function that must see where the zeros are if there are any."""
-    if type(value) in (np.ndarray, ConcreteArray) and not np.asarray(value).all():
-        return eager.static(value, operands)
-    return read_weights(value, operands)
+    """`read_weights`, but on a large job any zeros must be seen, so that they can be skipped."""
+    is_array = type(value) in (np.ndarray, ConcreteArray)
+    is_large = is_array and operands and operands[0].size * value.size >= LEAST_SKIPPING_WORK
+    has_zeros = is_large and not np.asarray(value).all()
+    return (eager.static if has_zeros else read_weights)(value, operands)
 
 
 def per_axis(name: str, value: Any, count: int) -> list[Any]:

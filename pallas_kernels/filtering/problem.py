@@ -111,6 +111,11 @@ class Problem:
     sparse: Sparse = None
 
     @property
+    def slides(self) -> bool:
+        """If not, it has nothing to transform."""
+        return any(axis.slides for axis in self.axes)
+
+    @property
     def data_shape(self) -> tuple[int, ...]:
         return tuple(axis.size for axis in self.axes)
 

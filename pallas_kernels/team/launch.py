@@ -73,6 +73,8 @@ def launch(
     interpret, which takes concrete arrays.
     """
     policy = policy.resolved(target.device)
+    if teams_per_block > 1 and (cluster_size or tensor_cores):
+        raise ValueError("Teams that share a block have neither clusters nor tensor cores.")
     run: Callable[..., list[jax.Array]] = hopper_mosaic.run if tensor_cores else mosaic.run
     if target.interpret and tensor_cores:
         # No user's call comes here, so none pays for the import.

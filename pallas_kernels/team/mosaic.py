@@ -365,12 +365,15 @@ class MosaicMember(Member):
 
 @dataclasses.dataclass(kw_only=True)
 class _Tenant(MosaicMember):
-    """A member of one of several teams in a thread block. It has no `team_any`."""
+    """A member of one of several teams in a thread block."""
 
     slot: Value
 
     def barrier(self) -> None:
         in_each_thread(lambda slot: ptx.barrier_among(self.lanes, *slot), self.slot)
+
+    def team_any(self, flag: Value) -> Value:
+        raise NotImplementedError("team_any would wait for the block's other teams too.")
 
 
 def run(

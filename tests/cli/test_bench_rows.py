@@ -20,6 +20,7 @@ from jaxgpuops.cli.bench.rows import (
     fusion_sweep,
     gaussian,
     linalg,
+    long_filters,
     padding,
     scaling,
     sweep,
@@ -76,6 +77,7 @@ def test_the_benchmarks_error_check_passes_right_answers_only(x64):
     for row in (
         *filtering.rows_for_filter((2, 9, 12), (3, 4), "float32"),
         filtering.method_row((2, 9, 12), (3, 4), "float32"),
+        *long_filters.rows_for_filter((2, 9, 12), (3, 5), "float32"),
         gaussian.gaussian_row((2, 9, 12), 1, (1, 2)),
         padding.blocked_row(8, (2, 11, 3, 3), "float32"),
     ):

@@ -132,6 +132,13 @@ def test_the_transpose_in_the_filter():
     assert_accurate(result, np.array(expected))
 
 
+def test_filters_of_no_axes_and_from_a_python_bool():
+    assert lax.map(lambda x: jgo.signal.fftconvolve(x, 2.0), jnp.arange(2.0)).tolist() == [0, 2]
+    x = jnp.ones((1, 2), np.int32)
+    result = lax.map(lambda x: jgo.signal.fftconvolve(x, lax.broadcast(True, (2,))), x)
+    np.testing.assert_allclose(result, [[1, 2, 1]], atol=1e-6)
+
+
 def test_sums_in_64_bits_keep_them():
     x = 2**29 + np.arange(2 * 50, dtype=np.int32).reshape(2, 50)
     f = jax.jit(lambda x, k: lax.map(lambda x: jgo.convolve(x, k, "valid", method="fft"), x))

@@ -63,7 +63,7 @@ def draw(context):
             break
     name, axes = context.pick("correlate", "convolve"), options["axes"]
     x_type, kernel_type, result, preferred = draw_types(context)
-    method = context.pick(*["direct"] * 12, "auto", "fft" if is_inexact(result) else "direct")
+    method = context.pick(*["direct"] * 8, "auto", *["fft" if is_inexact(result) else "direct"] * 5)
     may_round = method != "direct" and is_inexact(result)
     traces_fill = options["boundary"] == "constant" and context.chance(0.25)
     # One element can fill a whole margin, and then its gradient gathers every product there.

@@ -69,7 +69,7 @@ def draw(context):
     operands = [Operand("input", with_offset) if is_wide else normal("input", shape, dtype)]
     step = None
     if is_inexact(dtype):
-        if "weights" in options:
+        if "weights" in options and context.chance(0.6):  # Known ones may get a stencil.
             operands.append(normal("weights", options.pop("weights").shape, dtype))
             gain = max(gain, operands[-1].draw().size)
         elif name.startswith("gaussian_filter") and "radius" in options and dtype.kind == "f":

@@ -146,13 +146,20 @@ def test_which_weights_get_a_stencil():
 
 
 @pytest.mark.parametrize("place", [np.asarray, jax.device_put])
-def test_an_eager_call_sees_the_zeros_and_new_values_compile_nothing(place, monkeypatch):
-    x, lowered = jax.device_put(np.arange(77 + (place is np.asarray), dtype=np.float32)), []
-    route = Operation.route
-    monkeypatch.setattr(
-        Operation, "route", lambda self, *a, **k: lowered.append(self.name) or route(self, *a, **k)
-    )
+@pytest.mark.parametrize(("size", "operation"), [(70, "correlate"), (2**17, "stencil")])
+def test_a_large_eager_call_sees_the_zeros(size, operation, place, monkeypatch):
+    """New values compile nothing, and in a small call nor do new places."""
+    x = jax.device_put(np.arange(size + (place is np.asarray), dtype=np.float32))
+    lowered, route = [], Operation.route
+
+    def watched(self, *arguments, **params):
+        lowered.append(self.name)
+        return route(self, *arguments, **params)
+
+    monkeypatch.setattr(Operation, "route", watched)
     for value in 1, 2, 3:
-        weights = np.float32([value, 0, 0, 0, 5])
-        assert_same(ndimage.correlate(x, place(weights)), scipy.ndimage.correlate(x, weights))
-    assert lowered == ["stencil"]
+        weights = np.zeros(1025, np.float32)
+        weights[[0, value if operation == "correlate" else 9]] = value, 5
+        result = ndimage.correlate(x, place(weights), mode="wrap")
+        assert_same(result, scipy.ndimage.correlate(x, weights, mode="wrap"))
+    assert lowered == [operation]

@@ -40,7 +40,9 @@ def everything(x, small, large):
         transpose(y),
         wide,
         own_kernel(small),
-        jax.value_and_grad(lambda k: jgo.ndimage.laplace(long(images, k)).sum())(large[:20, :20]),
+        jax.value_and_grad(lambda k: jgo.ndimage.laplace(long(images, k), mode="wrap").sum())(
+            large[:20, :20]
+        ),
     )
 
 

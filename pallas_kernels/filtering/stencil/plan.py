@@ -6,11 +6,12 @@ import math
 
 from pallas_kernels import team
 from pallas_kernels.filtering.problem import Problem
-from pallas_kernels.filtering.stencil.tiling import Shape, Tiling
+from pallas_kernels.filtering.stencil.tiling import Shape, Tiling, reads
 
 TEAM_SIZE = 128
 BLOCK_BYTES = 64  # Of a thread's sums.
 MOST_UNROLLED_TAPS = 200
+MOST_FOLDED_TAPS = 100  # Counted once for each face, edge or corner that they reach.
 MOST_UNROLLED_PRODUCTS = 1600  # More are slow to compile.
 
 # Measured on an H200, in the time of one multiply-add for each output.
@@ -47,7 +48,7 @@ def _threads(shape: Shape) -> Shape:
 
 def _loads(tiling: Tiling) -> float:
     """For each output."""
-    return len(tiling.reads(tiling.places[:MOST_UNROLLED_TAPS])[0]) / math.prod(tiling.block)
+    return len(reads(tiling.places[:MOST_UNROLLED_TAPS], tiling.steps)[0]) / math.prod(tiling.block)
 
 
 @functools.lru_cache(maxsize=256)

@@ -5,10 +5,12 @@ outer axes, so its outputs share loads. Along the last axis it is spread over th
 that a warp's loads are neighbours.
 """
 
+import collections
 import dataclasses
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -17,9 +19,23 @@ from pallas_kernels.epilogue import Epilogue
 from pallas_kernels.filtering.problem import MIRRORING, VOID, Axis, Problem
 
 Shape = tuple[int, ...]
+Sides = tuple[int, ...]  # For each axis: before the data (-1), within it (0) or after it (1).
 
-UNMIRRORED = -2
-GROUP_BYTES = 384  # Of a thread's registers, for loads in flight.
+GROUP_BYTES = 256  # Of a thread's registers, for loads in flight.
+
+
+def reads(places: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct elements that outputs at `steps` need for some taps, in the order of their use.
+
+    With them, a row (output, element, tap) for each product.
+    """
+    numbers: dict[Shape, int] = {}
+    terms = [
+        (output, numbers.setdefault(tuple(element), len(numbers)), tap)
+        for tap, elements in enumerate((places[:, None] + steps).tolist())
+        for output, element in enumerate(elements)
+    ]
+    return np.array(list(numbers)), np.array(terms)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,29 +57,19 @@ class Tiling:
         axes = self.problem.axes
         return [dataclasses.replace(a, boundary=VOID) if self.is_folded(a) else a for a in axes]
 
-    @functools.cached_property
-    def folded_terms(self) -> np.ndarray:
-        """A row for each tap and each way that it reaches the data from the margins.
+    @property
+    def margins(self) -> dict[Sides, list[int]]:
+        """For each face, edge or corner of the margins, the taps that reach the data from it."""
 
-        It has the tap's number and place, and for each axis a sum c. The sum at c - i is added to
-        output i. Where c is `UNMIRRORED`, it is the sum at i itself.
-        """
+        def sides(axis: Axis, place: int) -> list[int]:
+            reaches = self.is_folded(axis) and place != axis.low
+            return [0, -1 if place > axis.low else 1] if reaches else [0]
 
-        def mirrors(axis: Axis, place: int) -> list[int]:
-            if not self.is_folded(axis) or place == axis.low:
-                return [UNMIRRORED]
-            edge_repeats = int(axis.boundary == "reflect")
-            return [
-                UNMIRRORED,
-                -edge_repeats if place > axis.low else 2 * axis.size - 2 + edge_repeats,
-            ]
-
-        rows = [
-            [tap, *place, *sums]
-            for tap, place in enumerate(self.places.tolist())
-            for sums in list(itertools.product(*map(mirrors, self.problem.axes, place)))[1:]
-        ]
-        return np.array(rows)
+        taps = collections.defaultdict(list)
+        for tap, place in enumerate(self.places.tolist()):
+            for region in filter(any, itertools.product(*map(sides, self.problem.axes, place))):
+                taps[region].append(tap)
+        return taps
 
     @functools.cached_property
     def tile(self) -> Shape:
@@ -84,30 +90,20 @@ class Tiling:
         spacing = [*[1] * (len(self.block) - 1), self.threads[-1]]
         return np.array(list(np.ndindex(self.block))) * spacing
 
-    def reads(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The distinct elements that a block needs for some taps, in the order of their first use.
+    def groups(self, taps: Sequence[int]) -> list[list[int]]:
+        """These taps, cut into what a thread loads at once. A column's taps share most loads."""
+        places, most = self.places, GROUP_BYTES // self.problem.sum_type.itemsize
 
-        With them, a row (output, element, tap) for each product.
-        """
-        numbers: dict[Shape, int] = {}
-        terms = [
-            (output, numbers.setdefault(tuple(element), len(numbers)), tap)
-            for tap, elements in enumerate((places[:, None] + self.steps).tolist())
-            for output, element in enumerate(elements)
-        ]
-        return np.array(list(numbers)), np.array(terms)
+        def loads(taps: Sequence[int]) -> int:
+            return len(reads(places[taps], self.steps)[0])
 
-    @functools.cached_property
-    def groups(self) -> list[np.ndarray]:
-        """The places, cut into what a thread loads at once. A column's taps share most loads."""
-        columns = np.split(self.places, np.flatnonzero(np.diff(self.places[:, -1])) + 1)
-        most = GROUP_BYTES // self.problem.sum_type.itemsize
-        groups: list[np.ndarray] = []
-        for column in columns:
-            parts = team.ceil_div(len(self.reads(column)[0]), 3 * most // 2)
-            for part in np.array_split(column, min(parts, len(column))):
-                if groups and len(self.reads(joined := np.vstack([groups[-1], part]))[0]) <= most:
-                    groups[-1] = joined
+        groups: list[list[int]] = []
+        for _, run in itertools.groupby(taps, lambda tap: places[tap, -1]):
+            column = list(run)
+            parts = min(team.ceil_div(loads(column), 3 * most // 2), len(column))
+            for part in map(np.ndarray.tolist, np.array_split(column, parts)):
+                if groups and loads(groups[-1] + part) <= most:
+                    groups[-1] += part
                 else:
                     groups.append(part)
         return groups

@@ -96,13 +96,14 @@ def _simulation(step_for: Function) -> Function:
     return jax.grad(loss, (0, 1))
 
 
+def rows_for_filter(shape: Shape, taps: Shape, dtype: str) -> Iterator[Row]:
+    name, peer = f"convolve {by(shape)} by {by(taps)} {dtype}", {"fftconvolve": _fftconvolve}
+    return _with_gradients(name, _same, peer, normal(shape, dtype), normal(taps, dtype, 1))
+
+
 def long_rows() -> Iterator[Row]:
-    for shape, taps, dtype in PROBLEMS:
-        name, operands = (
-            f"convolve {by(shape)} by {by(taps)} {dtype}",
-            (normal(shape, dtype), normal(taps, dtype, 1)),
-        )
-        yield from _with_gradients(name, _same, {"fftconvolve": _fftconvolve}, *operands)
+    for problem in PROBLEMS:
+        yield from rows_for_filter(*problem)
 
     x, filters = normal((8, 768, 8192), "float32"), normal((768, 8192), "float32", 1)
     name = f"causal convolve {by(x.shape)} by {by(filters.shape)} float32"

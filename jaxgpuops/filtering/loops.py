@@ -8,7 +8,6 @@ to a route that can't use them, and the compiler then drops them.
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -115,7 +114,7 @@ def _reroute(
         tiling = fft_plan.best_with_spectra(planned.problem, planned.zero_fill, device, layouts[0])
         if (
             tiling
-            and spectra.size == math.prod(tiling.spectra) * tiling.transform.size
+            and spectra.size == tiling.spectra_size
             and cost.cycles(tiling, device, has_spectra=True) < cost.cycles(planned, device)
         ):
             return Launch(_HoistedPlan(tiling, route.plan.reason + _REASON), route.target)

@@ -62,8 +62,8 @@ def fitting(problem: Problem, zero_fill: bool, device: team.Device) -> Iterator[
         return
     room = max(2 * problem.total_bytes, SMALL_BYTES)
     for layout in _layouts(problem, zero_fill):
-        pieces, transform = math.prod(layout.pieces), layout.transform
-        spectra_bytes = math.prod(layout.spectra) * transform.size * transform.dtype.itemsize
+        pieces = math.prod(layout.pieces)
+        spectra_bytes = layout.spectra_size * layout.transform.dtype.itemsize
         if pieces == 1 and spectra_bytes <= room and layout.teams_per_sm(device):
             yield layout
         crossing = dataclasses.replace(layout, crosses=True)

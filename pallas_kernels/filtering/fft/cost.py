@@ -54,95 +54,81 @@ class _Access(NamedTuple):
 def _access(tiling: Tiling, shape: Shape, itemsize: int) -> _Access:
     transform = tiling.transform
     first, _ = transform.places(transform.passes[0], np.arange(team.WARP_SIZE))
-    strides = [
-        stride * (size > 1) for size, stride in zip(shape, team.strides_of(shape), strict=True)
-    ]
-    places = [
-        team.flat_index(team.unravel(i, transform.shape), strides) * itemsize
-        for i in first.tolist()
-    ]
-    lines, sectors = (
-        len({p // n for p in places}) for n in (team.Device.line_bytes, team.SECTOR_BYTES)
-    )
-    return _Access(lines, sectors, sectors - len(set(places)) * itemsize / team.SECTOR_BYTES)
+    strides = np.array(team.strides_of(shape), float) * (np.array(shape) > 1)
+    places = np.unique(itemsize * strides @ np.unravel_index(first, transform.shape))
+    lines, sectors = (len(set(places // n)) for n in (team.Device.line_bytes, team.SECTOR_BYTES))
+    return _Access(lines, sectors, sectors - len(places) * itemsize / team.SECTOR_BYTES)
 
 
-def _launch_cycles(
-    tiling: Tiling,
-    device: team.Device,
-    c: Constants,
-    jobs: int,
-    transforms: float,
-    accesses: list[tuple[float, _Access]],
-    extra_instructions: float,
-    memory_bytes: int,
-) -> float:
-    """Each of a job's `accesses` has a count, in whole tiles."""
+class _Launch(NamedTuple):
+    jobs: int
+    memory_bytes: int
+    # The rest is for one job. Its loads and stores are counted in whole tiles.
+    transforms: int
+    accesses: list[tuple[float, _Access]]
+    boundaries: int = 0  # Of the loads, those that apply a repeating boundary.
+
+
+def _launch_cycles(launch: _Launch, tiling: Tiling, device: team.Device, c: Constants) -> float:
     transform = tiling.transform
     warps, words = transform.team_size / team.WARP_SIZE, transform.dtype.itemsize // 4
-    elements, exchanges = math.prod(tiling.lengths) / transform.team_size, len(transform.passes) - 1
-    bits = bits_of(round(1 / transform.scale))
-    arithmetic = (
-        c.bit_instructions * bits + c.pass_instructions * exchanges + c.product_instructions / 2
-    )
-    instructions = transforms * tiling.points * arithmetic * (c.double_cost if words > 2 else 1)
-    instructions += elements * (
-        extra_instructions + c.access_instructions * sum(n for n, _ in accesses)
-    )
+    bits, exchanges = bits_of(round(1 / transform.scale)), len(transform.passes) - 1
+    # These two are for one thread.
+    points = launch.transforms * transform.points
+    elements = math.prod(tiling.lengths) / transform.team_size
+
+    arithmetic = c.bit_instructions * bits + c.pass_instructions * exchanges
+    arithmetic = (arithmetic + c.product_instructions / 2) * (c.double_cost if words > 2 else 1)
+    addressing = c.access_instructions * sum(count for count, _ in launch.accesses)
+    addressing += c.boundary_instructions * launch.boundaries
+    instructions = points * arithmetic + elements * addressing
+
+    in_l1 = points * words * (c.exchange_passes * exchanges + c.spectrum_cycles / 2)
+    for count, (lines, sectors, torn) in launch.accesses:
+        each = c.line_cycles * lines + c.sector_cycles * sectors + c.torn_cycles * torn
+        in_l1 += elements * count * each
+
     issue = warps * instructions / device.schedulers
-    exchanging = (
-        transforms * tiling.points * words * (c.exchange_passes * exchanges + c.spectrum_cycles / 2)
-    )
-    moving = elements * sum(
-        n
-        * (c.line_cycles * each.lines + c.sector_cycles * each.sectors + c.torn_cycles * each.torn)
-        for n, each in accesses
-    )
-    memory = memory_bytes / jobs / (c.memory_efficiency * device.memory_bytes_per_cycle)
-    busy = overlapped(issue, warps * (exchanging + moving), memory, sharpness=c.sharpness)
-    alone = (
-        transforms * c.lone_latencies * device.memory_latency
-        + c.lone_issue * instructions
-        + c.lone_share * busy
-    )
-    own_jobs = team.ceil_div(jobs, device.sm_count)
-    rounds = team.ceil_div(own_jobs, tiling.sharing(jobs, device))
-    return c.launches * device.launch_cycles + overlapped(
-        own_jobs * busy, rounds * alone, sharpness=c.team_sharpness
-    )
+    memory_rate = c.memory_efficiency * device.memory_bytes_per_cycle
+    memory = launch.memory_bytes / launch.jobs / memory_rate
+    busy = overlapped(issue, warps * in_l1, memory, sharpness=c.sharpness)
+    # A team also waits for itself, and only the SM's other teams can fill that time.
+    waits = launch.transforms * c.lone_latencies * device.memory_latency
+    alone = waits + c.lone_issue * instructions + c.lone_share * busy
+    own_jobs = team.ceil_div(launch.jobs, device.sm_count)
+    rounds = team.ceil_div(own_jobs, tiling.sharing(launch.jobs, device))
+    working = overlapped(own_jobs * busy, rounds * alone, sharpness=c.team_sharpness)
+    return c.launches * device.launch_cycles + working
 
 
 def cycles(
     tiling: Tiling, device: team.Device, c: Constants = FITTED, has_spectra: bool = False
 ) -> float:
-    problem, volume = tiling.problem, math.prod(tiling.lengths)
+    problem, turns, volume = tiling.problem, tiling.turns, math.prod(tiling.lengths)
     data = _access(tiling, problem.data_shape, problem.data_type.itemsize)._replace(torn=0)
     filter = _access(tiling, problem.filter_shape, problem.filter_type.itemsize)._replace(torn=0)
     result = _access(tiling, problem.result_shape, problem.result_type.itemsize)
     # A masked access costs less, and most that are masked in every thread disappear.
-    stored = math.prod(tiling.tile) / volume
-    taps = (
-        math.prod(
-            n if axis.taps == 1 else piece
-            for axis, n, piece in zip(problem.axes, tiling.lengths, tiling.piece, strict=True)
-        )
-        / volume
+    sizes = zip(problem.axes, tiling.lengths, tiling.piece, strict=True)
+    taps = math.prod(n if axis.taps == 1 else piece for axis, n, piece in sizes) / volume
+    outputs = math.prod(tiling.tile) / volume
+
+    main = _Launch(
+        tiling.jobs,
+        problem.total_bytes,
+        transforms=2 * turns + 1 if tiling.crosses else 2,
+        accesses=[(turns, data), (outputs, result), (turns * taps * tiling.crosses, filter)],
+        boundaries=turns * any(axis.repeats_data for axis in problem.axes),
     )
-    repeats = any(axis.repeats_data for axis in problem.axes)
-    turns, launch = tiling.turns, functools.partial(_launch_cycles, tiling, device, c)
-    accesses = [(turns, data), (stored, result), (turns * taps * tiling.crosses, filter)]
-    transforms = 2 * turns + 1 if tiling.crosses else 2
-    boundaries = turns * c.boundary_instructions * repeats
-    total = launch(tiling.jobs, transforms, accesses, boundaries, problem.total_bytes)
+    total = _launch_cycles(main, tiling, device, c)
     if tiling.crosses:
         total *= c.parking_cost if tiling.parked else c.crossing_cost
     elif not has_spectra:
-        count = math.prod(tiling.spectra)
-        spectra_bytes = count * tiling.transform.size * tiling.transform.dtype.itemsize
-        total += launch(count, 1, [(taps, filter)], 0, 2 * spectra_bytes)
+        spectra_bytes = tiling.spectra_size * tiling.transform.dtype.itemsize
+        first = _Launch(math.prod(tiling.spectra), 2 * spectra_bytes, 1, [(taps, filter)])
+        total += _launch_cycles(first, tiling, device, c)
     if tiling.splits > 1:
         partial_bytes = tiling.splits * math.prod(problem.result_shape) * problem.sum_type.itemsize
-        total += (
-            device.launch_cycles + partial_bytes / device.sm_count / device.memory_bytes_per_cycle
-        )
+        memory_rate = device.sm_count * device.memory_bytes_per_cycle
+        total += device.launch_cycles + partial_bytes / memory_rate
     return total

@@ -32,7 +32,7 @@ def spectra_of(tiling: Tiling, target: team.Target, filter: jax.Array) -> jax.Ar
         member.store(out, value=spectrum * transform.scale, **own)
 
     policy = team.TeamPolicy(count, transform.team_size, scratch=transform.scratch)
-    out = jax.ShapeDtypeStruct((count * transform.size,), transform.dtype)
+    out = jax.ShapeDtypeStruct((tiling.spectra_size,), transform.dtype)
     return jobs.launch(job, policy, tiling, target, "correlate_spectrum", {"filter": filter}, out)
 
 

@@ -95,6 +95,10 @@ class Tiling:
         )
 
     @property
+    def spectra_size(self) -> int:
+        return math.prod(self.spectra) * self.transform.size
+
+    @property
     def turns(self) -> int:
         """The most pieces that a team takes."""
         return team.ceil_div(math.prod(self.pieces), self.splits)
@@ -155,7 +159,7 @@ class Tiling:
         return team.index_type(
             *map(with_overhang, (problem.data_shape, problem.filter_shape, problem.result_shape)),
             math.prod(problem.result_shape) * self.splits,
-            math.prod(self.spectra) * self.transform.size,
+            self.spectra_size,
             # Reflections take a position's remainder by twice the size.
             *(axis.outputs + axis.taps + 2 * axis.size for axis in problem.axes),
         )

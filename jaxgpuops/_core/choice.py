@@ -1,5 +1,6 @@
 """Decides between an operation's kernel and its reference. Lowering and `explain` both ask here."""
 
+import contextvars
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, get_args
@@ -8,6 +9,10 @@ from jaxgpuops._core.arguments import check_choice
 from pallas_kernels import team
 
 Implementation = Literal["auto", "pallas", "interpret", "reference"]
+
+
+# The GPU that `explain` was asked about, while it traces.
+explained_device = contextvars.ContextVar[team.Device | None]("explained_device", default=None)
 
 
 def check_implementation(implementation: Any) -> None:

@@ -11,7 +11,7 @@ from jax.extend.core import jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from jaxgpuops._core import sharding
-from jaxgpuops._core.choice import Setting
+from jaxgpuops._core.choice import Setting, explained_device
 from jaxgpuops._core.operation import Lax
 from jaxgpuops._core.primitive import OperationPrimitive
 from jaxgpuops._core.sharding import division
@@ -112,10 +112,14 @@ def explain(
         )
         return f(*args, **kwargs)
 
-    jaxpr: Any = jax.make_jaxpr(call)(arrays).jaxpr
+    gpu = team.present_device() if device is None else team.named_device(device)
+    before = explained_device.set(gpu)
+    try:
+        jaxpr: Any = jax.make_jaxpr(call)(arrays).jaxpr
+    finally:
+        explained_device.reset(before)
     jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))  # As the compiler will.
 
-    gpu = team.present_device() if device is None else team.named_device(device)
     mesh = sharding.mesh_of([variable.aval for variable in jaxpr.invars])
     setting = Setting("cuda" if gpu else jax.default_backend(), gpu, partitioned=mesh.size > 1)
     return Explanation(_steps(jaxpr, setting))

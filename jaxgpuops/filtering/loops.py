@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from jaxgpuops._core import hoisting, wide
-from jaxgpuops._core.choice import Implementation, Setting
+from jaxgpuops._core.choice import Implementation, Setting, explained_device
 from jaxgpuops._core.operation import Launch, Lax, Operation, Route, can_launch
 from jaxgpuops._core.primitive import define
 from jaxgpuops.filtering import boundary, primitive, routes, xla_fft
@@ -49,7 +49,7 @@ def _xla_recipe(
 
 def _recipe(x: Any, kernel: Any, implementation: Implementation, **params: Any) -> _Recipe | None:
     """For the route that this call would take as it stands, if that has a spectrum."""
-    device = team.present_device()
+    device = explained_device.get() or team.present_device()
     platform = "cuda" if device or implementation == "pallas" else jax.default_backend()
     route = _PLAIN.route(Setting(platform, device), [x, kernel], implementation, **params)
     if isinstance(route, Lax):

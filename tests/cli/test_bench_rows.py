@@ -81,7 +81,8 @@ def test_the_benchmarks_error_check_passes_right_answers_only(x64):
         gaussian.gaussian_row((2, 9, 12), 1, (1, 2)),
         padding.blocked_row(8, (2, 11, 3, 3), "float32"),
     ):
-        for f in (row.ours, *row.peers.values()):
+        peers = (f for name, f in row.peers.items() if name != "fused FFT")  # That needs a GPU.
+        for f in (row.ours, *peers):
             assert row.error(f(*row.operands)) < 1e-5 < row.error(1.01 * f(*row.operands))
 
 

@@ -143,6 +143,27 @@ class TestPast2To31Elements:
         ends = jax.lax.slice_in_dim(y, 0, 2), jax.lax.slice_in_dim(y, 2**31 - 2, 2**31 + 3)
         assert_same(np.concatenate(ends), np.int8([6, 3, 3, 4, 6, 9, 8]))
 
+    def test_transforms_and_stencils(self):
+        """Every row is the same, so each must get the same answer."""
+        rng = np.random.default_rng(0)
+        row, taps = whole_numbers(rng, 2**16, np.float16), whole_numbers(rng, 99, np.float16)
+        x = jnp.tile(row[None], (2**15 + 3, 1))
+        ends = np.zeros(99, np.float16)
+        ends[[0, -1]] = 1, 2
+
+        def by_fft(x, taps):
+            return jgo.correlate(x, taps, "same", method="fft", implementation="pallas")
+
+        def by_stencil(x, _):
+            return jgo.ndimage.correlate(x, ends, mode="constant", axes=1, implementation="pallas")
+
+        for f, weights in (by_fft, taps), (by_stencil, ends):
+            expected = np.correlate(row.astype(np.float32), weights.astype(np.float32), "same")
+            error = jax.jit(
+                lambda x, f=f, y=expected: abs(f(x, taps) - y[None].astype(x.dtype)).max()
+            )
+            assert error(x) < 1e-3
+
     def test_the_fused_kernel(self):
         x = jnp.ones((2, 32800, 32800), np.float16)
         f = functools.partial(jgo.ndimage.uniform_filter, size=2, mode="constant", axes=(1, 2))

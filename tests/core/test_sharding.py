@@ -75,6 +75,7 @@ COMPOSITES = {
     "convolve2d": lambda x, **how: jax.vmap(
         lambda y: jgo.signal.convolve2d(y, np.outer(TAPS, TAPS), "same", "symm", **how)
     )(x),
+    "laplace": lambda x, **how: jgo.ndimage.laplace(x, axes=(1, 2), **how),
     "uniform_filter": lambda x, **how: jgo.ndimage.uniform_filter(x, (1, 3, 2), **how),
     "gradient_magnitude": lambda x, **how: jgo.ndimage.gaussian_gradient_magnitude(
         x, (0, 0, 0.25), mode="constant", cval=1, axes=(1, 2), **how
@@ -97,6 +98,7 @@ COMPOSITES = {
 @pytest.mark.quick(
     "fft-auto-interpret",
     "fftconvolve-explicit-reference",
+    "laplace-auto-interpret",
     "ragged-explicit-reference",
     "blocked-explicit-reference",
 )

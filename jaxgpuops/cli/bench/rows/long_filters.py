@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jax import lax
 import jaxgpuops as jgo
 from jaxgpuops.cli.bench.rows.filtering import IMAGES, VOLUME
 from jaxgpuops.cli.bench.rows.row import Function, Row, by, normal, relative_error
+from pallas_kernels.team import sum_type
 
 Shape = tuple[int, ...]
 
@@ -64,9 +65,9 @@ def _with_gradients(
 
 
 def _fftconvolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    wide = jnp.promote_types(x.dtype, np.float32)
-    pair = x.astype(wide), kernel[None].astype(wide)
-    return jax.scipy.signal.fftconvolve(*pair, "same", tuple(range(1, x.ndim))).astype(x.dtype)
+    wide = sum_type(x.dtype)
+    each = functools.partial(jax.scipy.signal.fftconvolve, in2=kernel.astype(wide), mode="same")
+    return jax.vmap(each)(x.astype(wide)).astype(x.dtype)
 
 
 def _causal(x: jax.Array, filters: jax.Array) -> jax.Array:
@@ -124,34 +125,35 @@ def long_rows() -> Iterator[Row]:
     )
 
 
-def _star(radius: int, weights: Sequence[float]) -> np.ndarray:
-    """The weights lie along the three axes through the centre."""
-    distances = abs(np.indices([2 * radius + 1] * 3) - radius)
-    box = np.zeros(distances.shape[1:], np.float32)
-    box[(distances > 0).sum(0) <= 1] = weights
-    return box
+def _star(radius: int) -> np.ndarray:
+    """Random weights along the three axes through the centre."""
+    box = np.random.default_rng(0).standard_normal([2 * radius + 1] * 3, np.float32)
+    return box * ((np.indices(box.shape) != radius).sum(0) <= 1)
 
 
-def _slices(weights: np.ndarray, mode: str, x: jax.Array) -> jax.Array:
-    padded = jnp.pad(x, len(weights) // 2, mode)
-    terms = (
-        weights[tap] * lax.dynamic_slice(padded, tap, x.shape)
-        for tap in zip(*np.nonzero(weights), strict=True)
-    )
+def _slices(weights: np.ndarray, x: jax.Array) -> jax.Array:
+    padded = jnp.pad(x, len(weights) // 2, "symmetric")
+    taps = zip(*np.nonzero(weights), strict=True)
+    terms = (weights[tap] * lax.dynamic_slice(padded, tap, x.shape) for tap in taps)
     return functools.reduce(jnp.add, terms)
 
 
+def _laplace_by_rolls(x: jax.Array) -> jax.Array:
+    neighbours = (jnp.roll(x, side, axis) for axis in range(x.ndim) for side in (-1, 1))
+    return functools.reduce(jnp.add, neighbours) - 2 * x.ndim * x
+
+
 def stencil_rows() -> Iterator[Row]:
-    x, star = normal(VOLUME, "float32"), _star(4, np.random.default_rng(0).normal(size=25).tolist())
+    x, star = normal(VOLUME, "float32"), _star(4)
     yield from _with_gradients(
         f"ndimage.correlate {by(x.shape)} by a star of 25 in 9x9x9 float32",
         functools.partial(jgo.ndimage.correlate, weights=star),
-        {"slices": functools.partial(_slices, star, "symmetric")},
+        {"slices": functools.partial(_slices, star)},
         x,
     )
     yield from _with_gradients(
         f"periodic ndimage.laplace {by(x.shape)} float32",
         functools.partial(jgo.ndimage.laplace, mode="wrap"),
-        {"slices": functools.partial(_slices, _star(1, [1, 1, 1, -6, 1, 1, 1]), "wrap")},
+        {"rolls": _laplace_by_rolls},
         x,
     )

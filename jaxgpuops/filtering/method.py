@@ -53,6 +53,11 @@ class Way:
     name: str
 
 
+def can_transform(problem: Problem) -> bool:
+    """Integers would be rounded."""
+    return problem.slides and problem.sum_type.kind != "i"
+
+
 def _xla_work(problem: Problem, zero_fill: bool) -> tuple[dict[int, int], int]:
     """The length of each transformed axis, and the bytes in the three transforms."""
     windows = [axis.window for axis in problem.axes]
@@ -77,6 +82,15 @@ def _xla_cycles(problem: Problem, zero_fill: bool, device: team.Device, c: Const
     return launches * device.launch_cycles + trips * size / (
         device.sm_count * device.memory_bytes_per_cycle
     )
+
+
+def _product_cycles(problem: Problem, device: team.Device) -> float:
+    """For the multiply-adds of direct sums alone."""
+    products = math.prod(
+        a.outputs * (min(a.taps, a.size) if a.has_void else a.taps) for a in problem.axes
+    )
+    lanes = device.sm_count * device.schedulers * team.WARP_SIZE
+    return products * direct_cost.product_cost(problem.sum_type) / lanes
 
 
 def cycles(way: Way, device: team.Device, c: Constants = FITTED) -> float:
@@ -104,10 +118,12 @@ def ranked(
 ) -> list[Way]:
     """The finalists, best first. The filter must slide along some axis."""
     ways = [Way(problem, zero_fill, name) for name in (DIRECT, FUSED, XLA)]
-    times = {way: cycles(way, device, c) for way in ways}
-    return [
-        w for w in sorted(ways, key=times.__getitem__) if times[w] < HOPELESS * min(times.values())
-    ]
+    times = {way: cycles(way, device, c) for way in ways[1:]}
+    # Planning direct sums takes a good part of a second, so it is done only if they might win.
+    if _product_cycles(problem, device) < 2 * min(times.values()):
+        times[ways[0]] = cycles(ways[0], device, c)
+    limit = HOPELESS * min(times.values())
+    return sorted((way for way in times if times[way] < limit), key=times.__getitem__)
 
 
 @functools.lru_cache(maxsize=256)
@@ -127,6 +143,8 @@ def why_xla_beats_the_kernel(problem: Problem, zero_fill: bool, device: team.Dev
 
 def why_xla_beats_the_reference(problem: Problem, zero_fill: bool, on_cpu: bool) -> str | None:
     """From timings of the reference on an H100, and of both on two cores of an x86 CPU."""
+    if not can_transform(problem):
+        return None
     taps, device = math.prod(axis.taps for axis in problem.axes), team.ASSUMED_DEVICE
     work = taps * math.prod(problem.result_shape) * problem.sum_type.itemsize
     if on_cpu:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxgpuops._core.choice import Setting
-from jaxgpuops._core.operation import Launch, Lax, Route, can_launch
+from jaxgpuops._core.operation import Launch, Lax, Plan, Route, can_launch
 from jaxgpuops.filtering import method as methods
 from jaxgpuops.filtering import reference, xla_fft
 from jaxgpuops.filtering.method import Method
@@ -59,8 +59,25 @@ def by_reference(
     return in_lax(functools.partial(reference.correlate, sparse=sparse), x, kernel, **params)
 
 
-def plan_direct(target: team.Target, x: Any, kernel: Any, **params: Any) -> direct_plan.Plan:
-    return direct_plan.plan(problem_of(x, kernel, **params), target.device)
+def _way(
+    problem: Problem, device: team.Device, *, method: Method, fill: str, **_: Any
+) -> tuple[str, str]:
+    """Which way a call that may launch a kernel takes, and why."""
+    zero_fill = fill == ZERO_FILL
+    if method == "direct" or not methods.can_transform(problem):
+        return methods.DIRECT, ""
+    if method == "auto":
+        return methods.fastest(problem, zero_fill, device)
+    if fft_plan.best(problem, zero_fill, device):
+        return methods.FUSED, 'method="fft"'
+    return methods.XLA, "the filter fits no tile of the fused FFT"
+
+
+def plan(target: team.Target, x: Any, kernel: Any, **params: Any) -> Plan:
+    problem, device = problem_of(x, kernel, **params), target.device
+    way, reason = _way(problem, device, **params)
+    tiling = way == methods.FUSED and fft_plan.best(problem, params["fill"] == ZERO_FILL, device)
+    return fft_plan.Plan(tiling, reason) if tiling else direct_plan.plan(problem, device)
 
 
 def by_kernel(
@@ -84,39 +101,20 @@ def _by_xla(reason: str) -> Lax:
     return Lax(functools.partial(in_lax, xla_fft.correlate), reason, "fft", gathers=True)
 
 
-def by_method(
-    route: Route, setting: Setting, x: Any, kernel: Any, *, method: Method, **params: Any
-) -> Route:
-    """From the route of direct sums, or from why no kernel is to run."""
-    if method == "direct" or 0 in (
-        *x.shape,
-        *kernel.shape,
-        *result_shape(x, kernel, params["windows"]),
-    ):
+def by_method(route: Route, setting: Setting, x: Any, kernel: Any, **params: Any) -> Route:
+    """XLA's FFT, where that is to take the place of a kernel or of the reference."""
+    method, shape = params["method"], result_shape(x, kernel, params["windows"])
+    if method == "direct" or 0 in (*x.shape, *kernel.shape, *shape):
         return route
-    if isinstance(route, Lax):
-        if method == "fft":
-            return _by_xla(route.reason)
-        # XLA's FFT gathers a sharded batch, and any shard may yet choose it.
-        route = dataclasses.replace(route, gathers=True)
-    # Left to the compiler, as in an export, the reference keeps a sharded batch sharded.
-    if not can_launch([x, kernel]) or (setting.partitioned and method == "auto"):
-        return route
-    problem, zero_fill = problem_of(x, kernel, **params), params["fill"] == ZERO_FILL
-    if problem.sum_type.kind == "i" or not problem.slides:
-        return route
-    if isinstance(route, Lax):
-        reason = methods.why_xla_beats_the_reference(problem, zero_fill, setting.platform == "cpu")
-        return _by_xla(reason) if reason else route
-
-    device, way, reason = route.target.device, methods.FUSED, 'method="fft"'
-    if method == "auto":
-        way, reason = methods.fastest(problem, zero_fill, device)
-    if way == methods.DIRECT:
-        return route
-    if way == methods.XLA:
-        return _by_xla(reason)
-    tiling = fft_plan.best(problem, zero_fill, device)
-    if tiling is None:
-        return _by_xla("the filter fits no tile of the fused FFT")
-    return Launch(fft_plan.Plan(tiling, reason), route.target)
+    # Left to the compiler, as in an export, XLA's FFT would gather a sharded batch.
+    is_barred = setting.partitioned and method == "auto"
+    if isinstance(route, Launch):
+        way, reason = _way(problem_of(x, kernel, **params), route.target.device, **params)
+        return _by_xla(reason) if way == methods.XLA and not is_barred else route
+    if method == "fft":
+        return _by_xla(route.reason)
+    if can_launch([x, kernel]) and not is_barred:
+        problem, on_cpu = problem_of(x, kernel, **params), setting.platform == "cpu"
+        if why := methods.why_xla_beats_the_reference(problem, params["fill"] == ZERO_FILL, on_cpu):
+            return _by_xla(why)
+    return dataclasses.replace(route, gathers=True)  # Any shard may yet choose XLA's FFT.

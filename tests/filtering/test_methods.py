@@ -24,7 +24,7 @@ def test_auto_takes_the_fft_for_long_filters_of_floats_only():
 def test_auto_takes_each_of_the_three_ways_and_says_why():
     images = 16, 2048, 2048
     assert [chosen(images, (n, n)) for n in (5, 31, 301)] == ["tiled", "fused_fft", "fft"]
-    operands = (jax.ShapeDtypeStruct(shape, np.float32) for shape in (images, (21, 21)))
+    operands = (jax.ShapeDtypeStruct(shape, np.float32) for shape in (images, (11, 11)))
     (step,) = jgo.explain(jgo.convolve, *operands, method="auto", device="H100")
     assert all(way in step.reason for way in ("direct sums", "the fused FFT", "XLA's FFT"))
 

@@ -5,6 +5,7 @@ keeps a NaN to the outputs whose window holds it.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, get_args
 
 import jax
@@ -54,7 +55,7 @@ def convolve(
     check_choice("method", method, get_args(Method))
     in1, in2, dtype = _operands(in1, in2, mode, implementation)
     method = method if jnp.issubdtype(dtype, np.inexact) else "direct"
-    if mode == "full" and _is_smaller(in1, in2):
+    if mode == "full" and _is_smaller(in1, in2, range(in1.ndim)):
         return _slide_the_first(in1, in2, dtype, method, implementation)
     if _swaps(in1, in2, mode, range(in1.ndim)):
         in1, in2 = in2, in1
@@ -161,7 +162,7 @@ def fftconvolve(
             )
         if mode == "same" and size == 1:
             in2 = lax.index_in_dim(in2, (other - 1) // 2, axis)
-    if _swaps(in1, in2, mode, sliding) or (mode == "full" and _is_smaller_along(in1, in2, sliding)):
+    if _swaps(in1, in2, mode, sliding) or (mode == "full" and _is_smaller(in1, in2, sliding)):
         in1, in2 = in2, in1
     windows = {a: window_for(a, in1.shape[a], in2.shape[a], mode, "constant") for a in sliding}
     return slide(in1, in2, True, every_axis, windows, np.zeros(()), dtype, "fft", implementation)
@@ -194,13 +195,9 @@ def _operands(
     return in1, in2, product_type({"in1": in1, "in2": in2}, None)
 
 
-def _is_smaller(in1: jax.Array, in2: jax.Array) -> bool:
-    return isinstance(in1.size + in2.size, int) and 0 < in1.size < in2.size
-
-
-def _is_smaller_along(in1: jax.Array, in2: jax.Array, axes: list[int]) -> bool:
+def _is_smaller(in1: jax.Array, in2: jax.Array, axes: Sequence[int]) -> bool:
     first, second = (math.prod(x.shape[axis] for axis in axes) for x in (in1, in2))
-    return isinstance(first + second, int) and first < second
+    return isinstance(first + second, int) and 0 < first < second
 
 
 def _slide_the_first(
@@ -250,7 +247,7 @@ def _filter2d(
         windows = {a: Window(w.high, w.low, w.boundary) for a, w in windows.items()}
     fill = as_fill(fillvalue if extension == "constant" and in2.size else 0, dtype, "fillvalue")
     pads_with_zero = extension == "constant" and isinstance(fill, np.ndarray) and fill == 0
-    if mode == "full" and pads_with_zero and _is_smaller(in1, in2):
+    if mode == "full" and pads_with_zero and _is_smaller(in1, in2, (0, 1)):
         in2 = in2 if flip else jnp.flip(in2.conj())
         return _slide_the_first(in1, in2, dtype, "direct", implementation)
     result = slide(in1, in2, flip, (0, 1), windows, fill, dtype, "direct", implementation)

@@ -1,6 +1,6 @@
 """Every private JAX import, and every difference between JAX versions, outside the kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -36,6 +36,7 @@ __all__ = [
     "check_varying_axes",
     "custom_staging_rules",
     "device_grid",
+    "enclosing_traces",
     "for_one_platform",
     "has_escaped",
     "is_being_staged",
@@ -60,14 +61,19 @@ def runs_eagerly() -> bool:
     return trace_state_clean() and not (disable_jit.value or debug_nans.value or debug_infs.value)
 
 
+def enclosing_traces(trace: Any) -> Iterator[Any]:
+    """This one, and then each that it lies within."""
+    while trace is not None:
+        yield trace
+        trace = getattr(trace, "parent_trace", None)
+
+
 def has_escaped(tracer: Any) -> bool:
     """Whether the transformation that made it has ended."""
     if not isinstance(tracer, DynamicJaxprTracer):
         return not tracer._trace.is_valid()
-    trace: Any = trace_ctx.trace  # JAX leaves the trace of a finished jaxpr marked as valid.
-    while trace is not None and trace is not tracer._trace:
-        trace = getattr(trace, "parent_trace", None)
-    return trace is None
+    # JAX leaves the trace of a finished jaxpr marked as valid.
+    return all(trace is not tracer._trace for trace in enclosing_traces(trace_ctx.trace))
 
 
 def is_being_staged(tracer: Any) -> bool:

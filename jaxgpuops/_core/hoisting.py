@@ -1,7 +1,7 @@
 """Computes something of a loop's fixed operand outside the loop, while its body is being traced."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -36,12 +36,6 @@ def when_staged(primitive: Primitive, rewrite: Callable[..., Sequence[jax.Array]
     compat.custom_staging_rules[primitive] = rule
 
 
-def _enclosing(trace: Any) -> Iterator[Any]:
-    while trace is not None:
-        yield trace
-        trace = getattr(trace, "parent_trace", None)
-
-
 def _is_loop(trace: Any) -> bool:
     return hasattr(trace, "frame") and trace.frame.debug_info.traced_for in _LOOPS
 
@@ -52,7 +46,7 @@ def outside_loops(x: Any) -> Callable[[Callable[[jax.Array], Any]], Any] | None:
     It is that very trace, and not just any outside the loop, because JAX keeps a traced body for as
     long as what it closes over lives.
     """
-    traces, steps, source = list(_enclosing(x._trace)), [], x
+    traces, steps, source = compat.enclosing_traces(x._trace), [], x
     while isinstance(source, compat.DynamicJaxprTracer):
         if (closed_over := source._trace.get_const(source)) is not None:
             source = closed_over

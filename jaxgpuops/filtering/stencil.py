@@ -30,18 +30,13 @@ from jaxgpuops.filtering.params import (
     role_of,
     with_static_fill,
 )
-from jaxgpuops.filtering.reference import UNROLLED_TAPS
+from jaxgpuops.filtering.reference import unrolling
 from pallas_kernels import team
 from pallas_kernels.filtering.problem import MIRRORING, Problem, Window, describe, output_size
 from pallas_kernels.filtering.stencil import kernel
 from pallas_kernels.filtering.stencil.plan import MOST_FOLDED_TAPS, Plan, beats_dense, plan
 
 Shape = tuple[int, ...]
-
-
-def nonzero_taps(weights: np.ndarray) -> tuple[int, ...]:
-    """A column at a time, since taps that differ only along the outer axes share their loads."""
-    return tuple(sorted(np.flatnonzero(weights).tolist(), key=lambda tap: tap % weights.shape[-1]))
 
 
 def _layout(x: Any, box: Shape, windows: Mapping[int, Window]) -> tuple[Shape, Windows]:
@@ -51,15 +46,21 @@ def _layout(x: Any, box: Shape, windows: Mapping[int, Window]) -> tuple[Shape, W
     return box, tuple(windows[axis] if taps > 1 else None for axis, taps in enumerate(box))
 
 
-def is_worthwhile(x: jax.Array, weights: np.ndarray, windows: Mapping[int, Window]) -> bool:
-    """Whether these weights have zeros enough that a stencil beats the dense kernels."""
-    taps = nonzero_taps(weights)
-    if not 0 < len(taps) < weights.size:
-        return False
-    box, by_axis = _layout(x, weights.shape, windows)
-    return not can_launch([x]) or beats_dense(
-        _problem(x, weights, box, by_axis, weights.dtype), taps
-    )
+def sparse_taps(
+    x: jax.Array, weights: np.ndarray, windows: Mapping[int, Window]
+) -> tuple[int, ...]:
+    """Those that aren't zero, if a stencil of them beats the dense kernels, and else none.
+
+    They come a column at a time, since taps that differ only along the outer axes share loads.
+    """
+    if weights.all() or not weights.any():
+        return ()
+    places = np.flatnonzero(weights)
+    taps = tuple(places[np.argsort(places % weights.shape[-1], kind="stable")].tolist())
+    if not can_launch([x]):
+        return taps
+    problem = _problem(x, weights, *_layout(x, weights.shape, windows), weights.dtype)
+    return taps if beats_dense(problem, taps) else ()
 
 
 def stencil(
@@ -126,8 +127,9 @@ def _reference(
         return total + data * weight, None
 
     terms = jnp.asarray(corners), weights.ravel()[: len(taps)].astype(sums)
-    unroll = len(taps) if len(taps) <= UNROLLED_TAPS else UNROLLED_TAPS // 4
-    total, _ = lax.scan(add_tap, jnp.zeros(result.shape, sums), terms, unroll=unroll)
+    total, _ = lax.scan(
+        add_tap, jnp.zeros(result.shape, sums), terms, unroll=unrolling([len(taps)])
+    )
     for axis, (low, high, mirroring) in folded.items():
         total = boundary.fold(total, axis, Window(high, low, mirroring))
     return [total.astype(dtype)]

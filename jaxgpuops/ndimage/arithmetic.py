@@ -111,8 +111,8 @@ def correlate(
         values = _in_type(weights, sums)
         if skips_zeros and isinstance(values, np.ndarray):
             box = np.flip(values) if flip else values.conj()
-            if stencil.is_worthwhile(job.image, box, windows):
-                x = _stencil(job, box, stencil.nonzero_taps(box), windows, cval, written)
+            if taps := stencil.sparse_taps(job.image, box, windows):
+                x = _stencil(job, box, taps, windows, cval, written)
                 return _as_result(x, [weights], job.dtype)
         x = _slide(job, values, windows, cval, written, sparse, flip)
         return _as_result(x, [weights], job.dtype)

@@ -74,6 +74,11 @@ class Axis:
         return None if is_batch else Window(self.low, self.high, self.boundary)
 
     @property
+    def largest_position(self) -> int:
+        """That a kernel computes. Reflections take a position's remainder by twice the size."""
+        return self.outputs + self.taps + 2 * self.size
+
+    @property
     def has_void(self) -> bool:
         return self.extended and self.boundary in (VOID, ABSENT)
 

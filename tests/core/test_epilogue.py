@@ -81,7 +81,7 @@ def test_transforms(how, target):
 def test_stencils(target):
     x, taps = numbers(30, 6)
     problem = direct_filter.describe(x, taps, [Window(0, 0)], NARROW)
-    tiling = stencil_plan.plan(problem, tuple(range(6))).tiling
+    tiling = stencil_plan.plan(problem, tuple(range(6)), False).tiling
     result = jax.jit(lambda x, taps: stencil.correlate(tiling, target, x, taps, 0))(x, taps)
     check(result, np.correlate(x.astype(float), taps.astype(float)))
 

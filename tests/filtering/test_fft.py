@@ -11,6 +11,7 @@ import scipy.signal
 import jaxgpuops as jgo
 from jaxgpuops.filtering.xla_fft import fast_length
 from tests.support import filter_oracle
+from tests.support.conv_oracle import widen
 from tests.support.helpers import assert_accurate, assert_same, kernels, random, run
 
 correlate = functools.partial(jgo.correlate, method="fft")
@@ -23,10 +24,6 @@ def by_fft(f, *operands, implementation, **options):
         {"fft"} if implementation == "reference" else {"fused_fft", "cross_fft"}
     )
     return run(f, *operands, implementation=implementation, **options)
-
-
-def wide(x):
-    return x.astype(complex if np.iscomplexobj(x) else float)
 
 
 @pytest.mark.quick(
@@ -45,7 +42,7 @@ def test_every_mode_and_boundary(mode, boundary, implementation):
     x, kernel = random(rng, (90, 2, 41), dtype), random(rng, (15, 8), dtype)
     options = {"mode": mode, "boundary": boundary, "axes": (2, 0), "fill_value": 2}
     result = by_fft(correlate, x, kernel, implementation=implementation, **options)
-    assert_accurate(result, filter_oracle.correlate(wide(x), kernel.conj(), **options))
+    assert_accurate(result, filter_oracle.correlate(widen(x), kernel.conj(), **options))
 
 
 @pytest.mark.quick(*(f"reference-{seed}" for seed in (0, 8, 10, 19)), "interpret-8")
@@ -84,7 +81,7 @@ def test_second_derivatives_are_transforms_too(boundary, dtype, implementation):
         return jax.grad(lambda *a: (abs(jax.grad(loss, 1)(*a)) ** 2).sum(), (0, 1))(x, kernel)
 
     with jax.enable_x64(True):
-        expected = twice(wide(x), wide(kernel), "direct", implementation="reference")
+        expected = twice(widen(x), widen(kernel), "direct", implementation="reference")
     for result, answer in zip(
         by_fft(twice, x, kernel, implementation=implementation), expected, strict=True
     ):
@@ -104,7 +101,7 @@ def test_several_filters(name, implementation):
 
     rows = [x] * 3 if axis is None else np.moveaxis(x, axis, 0)
     expected = np.stack(
-        [filter_oracle.correlate(wide(a), k) for a, k in zip(rows, filters, strict=True)]
+        [filter_oracle.correlate(widen(a), k) for a, k in zip(rows, filters, strict=True)]
     )
     assert_accurate(by_fft(each, x, filters, implementation=implementation), expected)
 
@@ -123,7 +120,7 @@ def test_a_sample_feels_neither_the_nan_nor_the_size_of_another(dtype, implement
     x, kernel = random(rng, (5, 40), dtype), random(rng, 9, dtype)
     x[0, 3], x[2], x[3], x[4] = np.nan, 1e30 * x[2], 0, 1e-30 * x[4]
     result = by_fft(correlate, x, kernel, implementation=implementation)
-    expected = filter_oracle.correlate(wide(x), kernel.conj())
+    expected = filter_oracle.correlate(widen(x), kernel.conj())
     assert np.isnan(result[0, 3]) and not result[3].any()
     for row in 1, 2, 4:
         assert_accurate(result[row], expected[row])
@@ -134,7 +131,7 @@ def test_a_fill_that_no_window_holds_is_never_read(implementation):
     result = by_fft(
         correlate, x, kernel, mode="valid", fill_value=np.nan, implementation=implementation
     )
-    assert_accurate(result, np.correlate(wide(x), kernel))
+    assert_accurate(result, np.correlate(widen(x), kernel))
 
 
 @pytest.mark.quick("interpret-bfloat16-bfloat16")
@@ -153,7 +150,7 @@ def test_types(data, filter, implementation):
     x, kernel = random(rng, (2, 500), data), random(rng, 70, filter)
     result = by_fft(correlate, x, kernel, implementation=implementation)
     assert result.dtype == kernel.dtype
-    assert_accurate(result, filter_oracle.correlate(wide(x), wide(kernel).conj()))
+    assert_accurate(result, filter_oracle.correlate(widen(x), widen(kernel).conj()))
 
 
 @pytest.mark.gpu
@@ -179,9 +176,9 @@ def test_accuracy_at_full_size(shape, taps, dtype, x64):
         return result, *pull_back(y)
 
     result, in_kernel = by_fft(both, x, kernel, y, implementation="pallas")
-    assert_accurate(result, scipy.signal.fftconvolve(wide(x), wide(kernel)[None], "same", axes))
-    padded = np.pad(wide(x), [(0, 0), *((n // 2,) * 2 for n in taps)])
-    sums = scipy.signal.fftconvolve(padded, np.flip(wide(y), axes), "valid", axes).sum(0)
+    assert_accurate(result, scipy.signal.fftconvolve(widen(x), widen(kernel)[None], "same", axes))
+    padded = np.pad(widen(x), [(0, 0), *((n // 2,) * 2 for n in taps)])
+    sums = scipy.signal.fftconvolve(padded, np.flip(widen(y), axes), "valid", axes).sum(0)
     assert_accurate(in_kernel, np.flip(sums))
     assert_same(run(both, x, kernel, y, implementation="pallas")[1], in_kernel)
 
@@ -190,7 +187,7 @@ def test_four_axes_and_a_filter_that_fits_no_tile_go_to_xla():
     rng = np.random.default_rng(0)
     x, kernel = random(rng, (4, 5, 4, 6), "float32"), random(rng, (2, 3, 2, 3), "float32")
     f = functools.partial(correlate, implementation="interpret")
-    assert_accurate(f(x, kernel), filter_oracle.correlate(wide(x), kernel))
+    assert_accurate(f(x, kernel), filter_oracle.correlate(widen(x), kernel))
     long = jax.ShapeDtypeStruct((100_000,), np.float32)
     assert kernels(f, x, kernel) == kernels(f, long, long) == ["fft"]
 
@@ -201,7 +198,7 @@ def test_xla_transforms_periodic_data_at_its_own_length(size, taps):
     x, kernel = random(rng, size, "float32"), random(rng, taps, "float32")
     f = functools.partial(correlate, mode="same", boundary="wrap", implementation="reference")
     assert jax.jit(f).lower(x, kernel).as_text().count(f"length = [{size}]") >= 2
-    assert_accurate(f(x, kernel), filter_oracle.correlate(wide(x), kernel, "same", None, "wrap"))
+    assert_accurate(f(x, kernel), filter_oracle.correlate(widen(x), kernel, "same", None, "wrap"))
 
 
 def test_empty_arrays():
@@ -221,4 +218,4 @@ def test_scipy_s_functions_with_the_filter_first(name, implementation):
     rng = np.random.default_rng(0)
     a, b = random(rng, (3, 17), "float32"), random(rng, (1, 900), "float32")
     result = by_fft(getattr(jgo.signal, name), a, b, axes=1, implementation=implementation)
-    assert_accurate(result, getattr(scipy.signal, name)(wide(a), wide(b), axes=1))
+    assert_accurate(result, getattr(scipy.signal, name)(widen(a), widen(b), axes=1))

@@ -133,8 +133,7 @@ class Tiling:
             math.prod(problem.data_shape),
             math.prod(problem.filter_shape),
             math.prod(problem.result_shape) * self.splits,
-            # Reflections take a position's remainder by twice the size.
-            *(axis.outputs + axis.taps + 2 * axis.size for axis in problem.axes),
+            *(axis.largest_position for axis in problem.axes),
         )
 
     def place_of(self, rank: Any) -> tuple[list[Any], list[Any]]:

@@ -42,6 +42,7 @@ def best(problem: Problem, zero_fill: bool, device: team.Device) -> Tiling | Non
     return next(iter(ranked(problem, zero_fill, device)), None)
 
 
+@functools.lru_cache(maxsize=256)
 def best_with_spectra(
     problem: Problem, zero_fill: bool, device: team.Device, layout: Hashable = None
 ) -> Tiling | None:

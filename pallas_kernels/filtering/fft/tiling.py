@@ -160,8 +160,7 @@ class Tiling:
             *map(with_overhang, (problem.data_shape, problem.filter_shape, problem.result_shape)),
             math.prod(problem.result_shape) * self.splits,
             self.spectra_size,
-            # Reflections take a position's remainder by twice the size.
-            *(axis.outputs + axis.taps + 2 * axis.size for axis in problem.axes),
+            *(axis.largest_position for axis in problem.axes),
         )
 
     def __str__(self) -> str:

@@ -39,8 +39,7 @@ class Problem:
 
     @property
     def index_type(self) -> np.dtype:
-        # Reflections take a position's remainder by twice the size.
-        extents = (axis.outputs + axis.taps + 2 * axis.size for axis in self.axes)
+        extents = (axis.largest_position for axis in self.axes)
         return team.index_type(math.prod(axis.size for axis in self.axes), self.outputs, *extents)
 
 

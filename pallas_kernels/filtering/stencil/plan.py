@@ -6,11 +6,10 @@ import math
 
 from pallas_kernels import team
 from pallas_kernels.filtering.problem import Problem
-from pallas_kernels.filtering.stencil.tiling import Shape, Tiling, reads
+from pallas_kernels.filtering.stencil.tiling import MOST_UNROLLED_TAPS, Shape, Tiling, reads
 
 TEAM_SIZE = 128
 BLOCK_BYTES = 64  # Of a thread's sums.
-MOST_UNROLLED_TAPS = 200
 MOST_FOLDED_TAPS = 100  # Counted once for each face, edge or corner that they reach.
 MOST_UNROLLED_PRODUCTS = 1600  # More are slow to compile.
 
@@ -52,12 +51,12 @@ def _loads(tiling: Tiling) -> float:
 
 
 @functools.lru_cache(maxsize=256)
-def plan(problem: Problem, taps: tuple[int, ...], folds: bool = False) -> Plan:
+def plan(problem: Problem, taps: tuple[int, ...], folds: bool) -> Plan:
     """Doubles the block along whichever axis saves most loads, while it may."""
-    shape, unrolled = problem.result_shape, len(taps) <= MOST_UNROLLED_TAPS
-    tiling = Tiling(problem, taps, _threads(shape), (1,) * len(shape), unrolled, folds)
+    shape = problem.result_shape
+    tiling = Tiling(problem, taps, _threads(shape), (1,) * len(shape), folds)
     most = BLOCK_BYTES // problem.sum_type.itemsize
-    if unrolled:
+    if tiling.unrolled:
         most = min(most, MOST_UNROLLED_PRODUCTS // len(taps))
     while 2 * math.prod(tiling.block) <= most:
         roomy = [a for a in reversed(range(len(shape))) if tiling.tile[a] < shape[a]]
@@ -74,6 +73,6 @@ def beats_dense(problem: Problem, taps: tuple[int, ...]) -> bool:
     if len(taps) > MOST_UNROLLED_TAPS:
         cost = float(LOOPED_TAP_COST * len(taps))
     else:
-        cost = len(taps) + LOAD_COST * _loads(plan(problem, taps).tiling)
+        cost = len(taps) + LOAD_COST * _loads(plan(problem, taps, False).tiling)
     staging = STAGING_COST * sum(axis.taps > 1 for axis in problem.axes)
     return cost < staging + DENSE_TAP_COST * math.prod(problem.filter_shape)

@@ -21,6 +21,7 @@ from pallas_kernels.filtering.problem import MIRRORING, VOID, Axis, Problem
 Shape = tuple[int, ...]
 Sides = tuple[int, ...]  # For each axis: before the data (-1), within it (0) or after it (1).
 
+MOST_UNROLLED_TAPS = 200
 GROUP_BYTES = 256  # Of a thread's registers, for loads in flight.
 
 
@@ -44,10 +45,14 @@ class Tiling:
     taps: tuple[int, ...]  # Flat indices in the box, in the order of the sum. They may repeat.
     threads: Shape
     block: Shape
-    unrolled: bool = True  # If not, the taps' places are read from a table.
     # Whether it is a transpose. A mirroring boundary then extends no data, but says to which
     # output each sum past the ends is added. Such a margin is shorter than its axis.
     folds: bool = False
+
+    @property
+    def unrolled(self) -> bool:
+        """If not, the taps' places are read from a table."""
+        return len(self.taps) <= MOST_UNROLLED_TAPS
 
     def is_folded(self, axis: Axis) -> bool:
         return self.folds and axis.repeats_data and axis.boundary in MIRRORING
@@ -119,8 +124,7 @@ class Tiling:
     @property
     def index_type(self) -> np.dtype:
         problem = self.problem
-        # Reflections take a position's remainder by twice the size.
-        extents = (axis.outputs + axis.taps + 2 * axis.size for axis in problem.axes)
+        extents = (axis.largest_position for axis in problem.axes)
         return team.index_type(
             *map(math.prod, (problem.data_shape, problem.result_shape)), *extents
         )

@@ -3,6 +3,7 @@
 from jaxgpuops import linalg, ndimage, signal, team
 from jaxgpuops._core.explain import explain
 from jaxgpuops.convolution.api import conv, conv_transpose
+from jaxgpuops.convolution.causal.api import causal_conv
 from jaxgpuops.convolution.general import conv_general_dilated
 from jaxgpuops.filtering.api import convolve, correlate
 from jaxgpuops.fusion.api import fused_vmap
@@ -24,6 +25,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BlockedLayout",
+    "causal_conv",
     "conv",
     "conv_general_dilated",
     "conv_transpose",

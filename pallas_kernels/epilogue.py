@@ -12,6 +12,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.activation import Activation, result_count
 from pallas_kernels.team import Member, Value
 
 
@@ -20,6 +21,18 @@ class Epilogue:
     sum_type: np.dtype
     result_type: np.dtype
     splits: int = 1  # The partial sums that the kernel stores for each result.
+    activation: Activation | None = None  # A layer's. It may give several results for each sum.
+
+    def activated(self, activation: Activation | None) -> "Epilogue":
+        return dataclasses.replace(self, activation=activation)
+
+    @property
+    def result_names(self) -> list[str]:
+        return ["result", *(f"result{i}" for i in range(1, result_count(self.activation)))]
+
+    @property
+    def stored_names(self) -> list[str]:
+        return self.result_names if self.splits == 1 else ["result"]
 
     @property
     def stored_type(self) -> np.dtype:
@@ -46,3 +59,11 @@ class Epilogue:
 
     def finish_unless_split(self, member: Member, sums: Value) -> Value:
         return self.finish(member, sums) if self.splits == 1 else sums
+
+    def results(self, member: Member, sums: Value, bias: Value = None) -> list[Value]:
+        """`finish`, and then the activation."""
+        sums = self.finish(member, sums, bias)
+        return self.activation.of_registers(member, sums) if self.activation else [sums]
+
+    def results_unless_split(self, member: Member, sums: Value) -> list[Value]:
+        return self.results(member, sums) if self.splits == 1 else [sums]

@@ -3,6 +3,8 @@
 XLA's own reduction would do, but its tuner may pick another order of sums in another process.
 """
 
+from collections.abc import Sequence
+
 import jax
 
 from pallas_kernels import team
@@ -13,13 +15,20 @@ LOADS_IN_FLIGHT = 8
 
 
 def add_up(parts: jax.Array, epilogue: Epilogue, target: team.Target) -> jax.Array:
-    """The results, from what a kernel with this epilogue stored: a row for each split.
+    """The one result, from what a kernel with this epilogue stored: a row for each split."""
+    return all_results([parts], epilogue, target)[0]
+
+
+def all_results(
+    stored: Sequence[jax.Array], epilogue: Epilogue, target: team.Target
+) -> list[jax.Array]:
+    """The same, for an epilogue whose activation may give several.
 
     A team has some columns, and several threads share the rows of each.
     """
-    rows, size = parts.shape
+    rows, size = (parts := stored[0]).shape
     if rows == 1:  # They are finished, though perhaps stored in a wider type.
-        return parts[0].astype(epilogue.result_type)
+        return [each[0].astype(epilogue.result_type) for each in stored]
     sharers = min(1 << (team.ceil_div(rows, LOADS_IN_FLIGHT) - 1).bit_length(), 64)
     # A warp's loads are whole lines only with 32 columns, and few columns need more teams.
     many = size >= 64 * target.device.sm_count
@@ -27,7 +36,7 @@ def add_up(parts: jax.Array, epilogue: Epilogue, target: team.Target) -> jax.Arr
     columns, index_type = team_size // sharers, team.index_type(parts.size + team_size * size)
     turn = range(0, LOADS_IN_FLIGHT * sharers, sharers)
 
-    def body(member: Member, parts: Buffer, out: Buffer) -> None:
+    def body(member: Member, parts: Buffer, **results: Buffer) -> None:
         first_row, place = team.divide(member.team_rank, columns)
         column = member.league_rank.astype(index_type) * columns + place
 
@@ -43,9 +52,11 @@ def add_up(parts: jax.Array, epilogue: Epilogue, target: team.Target) -> jax.Arr
         member.barrier()
         writes = (first_row == 0) & (column < size)
         sums = member.load(totals, place, writes, offsets=range(0, team_size, columns))
-        values = epilogue.finish(member, member.fold(sums))
-        member.store(out, column, team.convert(values, out.dtype), writes)
+        values = epilogue.results(member, member.fold(sums))
+        for out, value in zip(results.values(), values, strict=True):
+            member.store(out, column, team.convert(value, out.dtype), writes)
 
+    result = jax.ShapeDtypeStruct((size,), epilogue.result_type)
     scratch = {"totals": team.Scratch((team_size,), parts.dtype)}
     return team.launch(
         body,
@@ -53,5 +64,5 @@ def add_up(parts: jax.Array, epilogue: Epilogue, target: team.Target) -> jax.Arr
         target,
         name="conv_add_up",
         inputs={"parts": parts},
-        outputs={"out": jax.ShapeDtypeStruct((size,), epilogue.result_type)},
-    )[0]
+        outputs=dict.fromkeys(epilogue.result_names, result),
+    )

@@ -17,7 +17,7 @@ import numpy as np
 from jaxgpuops._core import wide
 from jaxgpuops._core.arguments import X64_MEND, is_readable
 
-Function = TypeVar("Function", bound=Callable[..., jax.Array])
+Function = TypeVar("Function", bound=Callable[..., Any])
 Arguments = Mapping[str, Any]
 
 
@@ -89,10 +89,11 @@ def checked(
         signature = inspect.signature(function)
 
         @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> jax.Array:
-            result = function(*args, **kwargs)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            results = function(*args, **kwargs)
+            result = results[0] if type(results) is tuple else results  # The rest hold no sums.
             if jax.config.jax_enable_x64 or not wide.is_wide_integer(result.dtype):
-                return result
+                return results
             given = signature.bind(*args, **kwargs).arguments
             names = [name for name in operands if given.get(name) is not None]
             values = [given[name] for name in names]
@@ -100,10 +101,10 @@ def checked(
             wanted = _numpy_type(*values) if asked is None else np.dtype(asked)
             limits = np.iinfo(result.dtype)
             if wanted.itemsize < 8 or not result.size:
-                return result
+                return results
             # A look at an array on a device waits for it, so its type alone is tried first.
             if any(bound(Magnitudes(given, reads)) <= limits.max for reads in (False, True)):
-                return result
+                return results
 
             problem = (
                 f"The result of {' and '.join(names)} is {wanted} in NumPy and {result.dtype} "
@@ -111,16 +112,17 @@ def checked(
             )
             if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(dict(given))):
                 if asked is None and _is_traced_as(result.dtype, values):
-                    return result
+                    return results
                 raise ValueError(problem.format("its traced values may not fit"))
             # JAX knows a NumPy array by its identity, and would reuse the narrowed copy.
             args, kwargs = jax.tree.map(_renewed, (args, kwargs))
             with jax.enable_x64(True), jax.core.eval_context():  # Under jit too, it runs now.
-                exact = function(*args, **kwargs)
+                exact, *_ = jax.tree.leaves(function(*args, **kwargs))
                 for number in int(exact.min()), int(exact.max()):
                     if not limits.min <= number <= limits.max:
                         raise ValueError(problem.format(f"its value {number} doesn't fit"))
-                return exact.astype(result.dtype)
+                exact = exact.astype(result.dtype)
+            return (exact, *results[1:]) if type(results) is tuple else exact
 
         return cast(Function, call)
 

@@ -1,7 +1,7 @@
 """`conv` and `conv_transpose`: they check their arguments and describe them as a layer."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,9 +13,14 @@ from jaxgpuops._core import eager, narrowing
 from jaxgpuops._core.arguments import as_array, product_type
 from jaxgpuops._core.choice import Implementation, check_implementation
 from jaxgpuops.convolution import arguments
+from jaxgpuops.convolution.activation.function import Unfused, as_activation
+from jaxgpuops.convolution.activation.passes import ACTIVATED
+from jaxgpuops.convolution.causal import api as causal
 from jaxgpuops.convolution.layer import Layer
 from jaxgpuops.convolution.primitive import PASSES
 from jaxgpuops.filtering.api import Boundary, as_boundaries
+from pallas_kernels import team
+from pallas_kernels.convolution.problem import layer_sum_type
 
 Padding = str | int | Sequence[int | Sequence[int]]
 
@@ -33,6 +38,7 @@ def conv(
     padding: Padding = "VALID",
     dilation: int | Sequence[int] = 1,
     boundary: Boundary | Sequence[Boundary] = "constant",
+    activation: Callable[[jax.Array], jax.Array] | None = None,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     implementation: Implementation = "auto",
@@ -51,6 +57,8 @@ def conv(
         boundary: What the padding holds: zeros for "constant", or the data repeated by "nearest",
             "reflect", "mirror" or "wrap", with `scipy.ndimage`'s meanings. A sequence has one for
             each spatial axis.
+        activation: An elementwise function, such as `jax.nn.silu`. The kernel applies it to the
+            sums with their bias, before they are rounded.
         precision: As in lax. The default allows a dense float32 layer to use TF32, and
             "highest" doesn't.
         preferred_element_type: The result's type. The default is that of the promoted operands.
@@ -78,9 +86,12 @@ def conv(
             'use boundary="constant".'
         )
     layer = Layer(axes, groups, inputs, outputs // groups, arguments.as_precision(precision))
-    operands = {"x": x, "w": w, **_bias(bias, outputs)}
+    operands = {"x": x, "w": w, **arguments.as_bias(bias, outputs)}
     dtype = product_type(operands, preferred_element_type)
-    return apply("y", layer, dtype, implementation, *operands.values())
+    if activation is not None and layer.is_causal and w.size:  # Its backward pass is one kernel.
+        options = axes[0].dilation, dtype, activation
+        return causal.convolve(operands, *options, False, "direct", implementation)[0]
+    return _activated("y", layer, dtype, activation, implementation, *operands.values())
 
 
 @eager.cached(y=eager.factor, w=eager.factor, bias=eager.factor)
@@ -95,6 +106,7 @@ def conv_transpose(
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
     output_shape: Sequence[int] | None = None,
+    activation: Callable[[jax.Array], jax.Array] | None = None,
     precision: lax.PrecisionLike = None,
     preferred_element_type: DTypeLike | None = None,
     implementation: Implementation = "auto",
@@ -151,9 +163,9 @@ def conv_transpose(
             f"use {default}, or {room}."
         )
     layer = Layer(axes, groups, inputs, filters // groups, arguments.as_precision(precision))
-    operands = {"y": y, "w": w, **_bias(bias, groups * inputs)}
+    operands = {"y": y, "w": w, **arguments.as_bias(bias, groups * inputs)}
     dtype = product_type(operands, preferred_element_type)
-    return apply("x", layer, dtype, implementation, *operands.values())
+    return _activated("x", layer, dtype, activation, implementation, *operands.values())
 
 
 @functools.partial(jax.jit, static_argnums=range(4), inline=True)
@@ -171,6 +183,28 @@ def apply(
     return PASSES[role](data, *shared, implementation=implementation, **params)[0]
 
 
+def _activated(
+    role: str,
+    layer: Layer,
+    dtype: np.dtype,
+    function: Any,
+    implementation: Implementation,
+    data: jax.Array,
+    *parameters: jax.Array,
+) -> jax.Array:
+    sum_type = layer_sum_type(data.dtype, parameters[0].dtype, dtype)
+    activation = as_activation(function, sum_type, dtype)
+    if activation is None:
+        return apply(role, layer, dtype, implementation, data, *parameters)
+    if isinstance(activation, Unfused):
+        layer = layer._replace(remark=activation.reason)
+        sums = apply(role, layer, team.sum_type(dtype), implementation, data, *parameters)
+        return activation(sums, dtype)
+    shared = [parameter[None] for parameter in parameters]
+    params = {"layer": layer, "dtype": dtype, "summed": (), "activation": activation}
+    return ACTIVATED[role](data, *shared, implementation=implementation, **params)[0]
+
+
 def _data_and_weights(name: str, data: Any, w: Any) -> tuple[jax.Array, jax.Array, int]:
     data, w = as_array(name, data), as_array("w", w)
     if not 3 <= data.ndim <= 5:
@@ -183,11 +217,7 @@ def _data_and_weights(name: str, data: Any, w: Any) -> tuple[jax.Array, jax.Arra
             f"w has shape {w.shape}, and {name} of shape {data.shape} has {data.ndim - 2} spatial "
             "axes; w must be (O, *taps, C // groups), with taps for each."
         )
-    if not arguments.has_fixed_sizes((*data.shape[1:], *w.shape)):
-        raise ValueError(
-            f"{name} has shape {data.shape} and w has {w.shape}; fix their symbolic sizes, and "
-            "leave only the batch symbolic."
-        )
+    arguments.check_fixed_sizes(name, data, w)
     return data, w, data.ndim - 2
 
 
@@ -207,18 +237,6 @@ def _geometry(
         arguments.as_padding(padding, rank, _PADDINGS),
         arguments.for_each_axis("dilation", dilation, rank),
     )
-
-
-def _bias(bias: Any, channels: int) -> dict[str, jax.Array]:
-    if bias is None:
-        return {}
-    bias = as_array("bias", bias)
-    if bias.shape != (channels,):
-        raise ValueError(
-            f"bias has shape {bias.shape}, and the result has {channels} channels; "
-            f"give it shape ({channels},)."
-        )
-    return {"bias": bias}
 
 
 def _unpadded_sizes(

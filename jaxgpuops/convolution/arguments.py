@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jaxgpuops._core import compat
+from jaxgpuops._core.arguments import as_array
 from jaxgpuops.convolution.layer import Precision
 from pallas_kernels.convolution.problem import Axis
 
@@ -90,6 +91,26 @@ def as_precision(value: Any) -> Precision:
 
 def has_fixed_sizes(sizes: Sequence[Any]) -> bool:
     return not any(map(jax.export.is_symbolic_dim, sizes))
+
+
+def check_fixed_sizes(name: str, data: jax.Array, w: jax.Array) -> None:
+    if not has_fixed_sizes((*data.shape[1:], *w.shape)):
+        raise ValueError(
+            f"{name} has shape {data.shape} and w has {w.shape}; fix their symbolic sizes, and "
+            "leave only the batch symbolic."
+        )
+
+
+def as_bias(bias: Any, channels: int) -> dict[str, jax.Array]:
+    if bias is None:
+        return {}
+    bias = as_array("bias", bias)
+    if bias.shape != (channels,):
+        raise ValueError(
+            f"bias has shape {bias.shape}, and the result has {channels} channels; "
+            f"give it shape ({channels},)."
+        )
+    return {"bias": bias}
 
 
 def extent(count: int, distance: int) -> int:

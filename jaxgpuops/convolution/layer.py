@@ -27,6 +27,17 @@ class Layer(NamedTuple):
     inputs: int  # Of one group.
     outputs: int
     precision: Precision
+    is_transposed: bool = False  # Whether the caller keeps the data with its channels elsewhere.
+    remark: str = ""  # For `explain`.
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether `causal_conv` could run it."""
+        axis = self.axes[0]
+        causal = Axis(
+            axis.size, axis.taps, axis.size, 1, axis.dilation, (axis.taps - 1) * axis.dilation
+        )
+        return self.axes == (causal,) and self.inputs == self.outputs == 1
 
     def core_shape(self, role: str) -> Shape:
         """The shape of "x", "w" or "y", less its batch."""

@@ -6,7 +6,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,10 +16,10 @@ from jax.interpreters import ad
 
 from jaxgpuops._core import axes, limits, sharding, wide
 from jaxgpuops._core.choice import Implementation, Setting
-from jaxgpuops._core.operation import Lax, Operation, Route
+from jaxgpuops._core.operation import Launch, Lax, Operation, Route
 from jaxgpuops._core.primitive import define
 from jaxgpuops.convolution import kernels, reference
-from jaxgpuops.convolution.layer import Layer
+from jaxgpuops.convolution.layer import Layer, Shape
 from jaxgpuops.convolution.slower import why_slower
 from jaxgpuops.filtering import boundary
 from pallas_kernels import team
@@ -28,6 +28,19 @@ from pallas_kernels.convolution.problem import layer_sum_type
 
 # For each result, the roles of its first two operands.
 _OPERANDS = {"y": ("x", "w"), "x": ("y", "w"), "w": ("x", "y")}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Described:
+    chosen: Any
+    reason: str
+
+    @property
+    def kernel(self) -> str:
+        return self.chosen.kernel
+
+    def __str__(self) -> str:
+        return str(self.chosen)
 
 
 def _known(role: str, operands: Sequence[Any]) -> dict[str, Any]:
@@ -63,7 +76,7 @@ def _axes(
     return [*batch, *windows]
 
 
-def _reference(role: str, *operands: jax.Array, setting: Setting, **params: Any) -> list[jax.Array]:
+def by_lax(role: str, *operands: jax.Array, setting: Setting, **params: Any) -> list[jax.Array]:
     (result,), layer = _result_types(role, *operands, **params), params["layer"]
     with wide.enabled_for(layer_sum_type(operands[0].dtype, operands[1].dtype, result.dtype)):
         sums = reference.compute(role, result, _known(role, operands), layer, setting)
@@ -72,11 +85,16 @@ def _reference(role: str, *operands: jax.Array, setting: Setting, **params: Any)
         return [jnp.broadcast_to(sums, result.shape).astype(result.dtype)]
 
 
-def _with_setting(route: Route, setting: Setting, *_: Any, **__: Any) -> Route:
-    """The reference suits its method to where it will run."""
+def _with_setting(route: Route, setting: Setting, *_: Any, layer: Layer, **params: Any) -> Route:
+    """The reference suits its method to where it will run, and either route says what else runs."""
+    activation = params.get("activation")
+    remarks = [f"it applies {activation.name}"] if activation else []
+    remarks += [layer.remark] * bool(layer.remark)
     if isinstance(route, Lax):
-        return dataclasses.replace(route, compute=functools.partial(route.compute, setting=setting))
-    return route
+        compute = functools.partial(route.compute, setting=setting)
+        return Lax(compute, "; ".join([route.reason, *remarks]))
+    remarks += ["channels first costs a transposition each way"] * layer.is_transposed
+    return Launch(_Described(route.plan, "; ".join([route.plan.reason, *remarks])), route.target)
 
 
 def _partial_sums(
@@ -84,23 +102,23 @@ def _partial_sums(
 ) -> dict[str, Any]:
     """cuDNN is fast only in the operands' own type, so there each shard rounds, as in lax."""
     gpu = setting.device if implementation == "auto" and setting.platform == "cuda" else None
-    if gpu and why_slower(_pass(role, operands, params), gpu):
+    if gpu and why_slower(as_pass(role, operands, params), gpu):
         return {}
     return {"dtype": team.sum_type(params["dtype"])}
 
 
-def _pass(role: str, operands: Sequence[Any], params: Mapping[str, Any]) -> kernels.Pass:
+def as_pass(role: str, operands: Sequence[Any], params: Mapping[str, Any]) -> kernels.Pass:
     (result,) = _result_types(role, *operands, **params)
     return kernels.Pass(
         role, params["layer"], {**_known(role, operands), role: result}, *operands[2:]
     )
 
 
-def _jvp(
-    role: str, primals: Sequence[jax.Array], tangents: Sequence[jax.Array | None], **params: Any
-) -> tuple[list[jax.Array], list[jax.Array]]:
+def tangent_terms(
+    role: str, primals: Sequence[jax.Array], tangents: Sequence[Any], result: Any, **params: Any
+) -> list[jax.Array]:
+    """One for each operand that has a tangent. `result` is the type of their sum."""
     operation, (a, b, *_), (da, db, *dbias) = PASSES[role], primals, tangents
-    (result,) = operation(*primals, **params)
     terms = []
     if da is not None:
         terms += operation(da, b, **params)
@@ -109,14 +127,31 @@ def _jvp(
     if dbias and dbias[0] is not None:
         # Broadcast in the wide type, so that the transpose sums in it.
         widened = dbias[0].astype(team.sum_type(result.dtype))
-        spread = sharding.broadcast_like(params["layer"].spread_bias(widened), jax.typeof(result))
+        spread = sharding.broadcast_like(params["layer"].spread_bias(widened), result)
         terms.append(spread.astype(result.dtype))
+    return terms
+
+
+def _jvp(
+    role: str, primals: Sequence[jax.Array], tangents: Sequence[jax.Array | None], **params: Any
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    (result,) = PASSES[role](*primals, **params)
+    terms = tangent_terms(role, primals, tangents, jax.typeof(result), **params)
     return [result], [sharding.broadcast_like(functools.reduce(jnp.add, terms), jax.typeof(result))]
 
 
-def _as_type(cotangent: jax.Array, dtype: np.dtype) -> jax.Array:
+def as_type(cotangent: jax.Array, dtype: np.dtype) -> jax.Array:
     """A real operand takes the real part of a complex cotangent."""
     return (cotangent if team.is_complex(dtype) else cotangent.real).astype(dtype)
+
+
+def summed_axes(batch: Shape, operands: Collection[Any]) -> tuple[int, ...]:
+    """For a result with this batch."""
+    return tuple(
+        a - len(batch)
+        for a, size in enumerate(batch)
+        if size == 1 and any(array.shape[a] != 1 for array in operands)
+    )
 
 
 def _cotangent(
@@ -124,12 +159,6 @@ def _cotangent(
 ) -> jax.Array | None:
     if any(0 in array.shape for array in (aval, *known.values())):
         return None
-    batch = layer.batch_shape(role, aval)
-    summed = tuple(
-        a - len(batch)
-        for a, size in enumerate(batch)
-        if size == 1 and any(array.shape[a] != 1 for array in known.values())
-    )
     dtypes = [array.dtype for array in known.values()]
     margins = layer.margins() if role == "x" else {}
     keeps_type = team.is_complex(aval.dtype) or not any(map(team.is_complex, dtypes))
@@ -137,12 +166,12 @@ def _cotangent(
         *(known[name] for name in _OPERANDS[role]),
         layer=layer.on_extended_data() if role == "x" else layer,
         dtype=aval.dtype if keeps_type else team.sum_type(*dtypes, aval.dtype),
-        summed=summed,
+        summed=summed_axes(layer.batch_shape(role, aval), known.values()),
         implementation=implementation,  # type: ignore[arg-type]
     )
     for axis, window in margins.items():
         result = boundary.fold(result, result.ndim + axis, window)
-    return _as_type(result, aval.dtype)
+    return as_type(result, aval.dtype)
 
 
 def _transpose(
@@ -169,7 +198,7 @@ def _transpose(
         results["bias"] = None
         if ad.is_undefined_primal(bias):
             sums = reference.sum_to((*bias.aval.shape[:-1], *[1] * len(layer.axes)), cotangent)
-            results["bias"] = _as_type(sums.reshape(bias.aval.shape), bias.aval.dtype)
+            results["bias"] = as_type(sums.reshape(bias.aval.shape), bias.aval.dtype)
     return list(results.values())
 
 
@@ -178,14 +207,14 @@ def _operation(name: str, role: str) -> Operation:
         name=name,
         result_types=functools.partial(_result_types, role),
         axes=functools.partial(_axes, role),
-        reference=functools.partial(_reference, role),
-        plan=lambda target, *operands, **params: _pass(role, operands, params).plan(target),
-        kernel=lambda plan, target, *operands, **params: [
-            _pass(role, operands, params).run(plan, target)
-        ],
+        reference=functools.partial(by_lax, role),
+        plan=lambda target, *operands, **params: as_pass(role, operands, params).plan(target),
+        kernel=lambda plan, target, *operands, **params: as_pass(role, operands, params).run(
+            plan.chosen, target
+        ),
         unsupported=lambda data, *_, layer, **__: unsupported(data.ndim, len(layer.axes)),
         slower=lambda device, *operands, **params: why_slower(
-            _pass(role, operands, params), device
+            as_pass(role, operands, params), device
         ),
         jvp=functools.partial(_jvp, role),
         transpose=functools.partial(_transpose, role),

@@ -30,12 +30,13 @@ def why_slower(job: Pass, device: team.Device) -> str | None:
     if not is_float or is_too_long_for_lax(job.role, layer):
         return None
     if width == 1:
-        return _why_slower_depthwise(job)
+        return None if job.activation else _why_slower_depthwise(job)
     if layer.groups == 1:
         problem = job.dense_problem() if team.Target(device).has_tensor_cores else None
         if problem and tensor_core.takes(problem):
             is_cut = tf32.may_be_cut(job.role, layer, problem.dtype)
-            if is_cut and tf32.is_worth_copies(layer, job.arrays):  # They cost lax its lead.
+            # Rounded copies cost lax its lead, and so does a trip through memory to an activation.
+            if job.activation or (is_cut and tf32.is_worth_copies(layer, job.arrays)):
                 return _why_too_padded(problem)
             return _why_slower_dense(problem) or _why_slower_narrow(job)
         return "lax is faster on a dense layer that our tensor-core kernels don't take"

@@ -35,10 +35,6 @@ LARGEST_CONSTANT = 64  # Elements of a NumPy array that become part of the kerne
 outer_choice = contextvars.ContextVar[Implementation]("outer_choice", default="auto")
 
 
-def _name_of(f: Any) -> str:
-    return _name_of(f.func) if isinstance(f, functools.partial) else getattr(f, "__name__", "f")
-
-
 def _layout(aval: Any, axis: int | None) -> Layout:
     return Layout(batch_last=aval.ndim > 0 and axis in (-1, aval.ndim))
 
@@ -103,7 +99,7 @@ class UserCall:
 
     @property
     def name(self) -> str:
-        return _name_of(self.f)
+        return jaxprs.name_of(self.f)
 
     @property
     def demands_kernel(self) -> bool:

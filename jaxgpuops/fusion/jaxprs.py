@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -25,6 +26,10 @@ def sample_settings() -> Iterator[None]:
         jax.disable_jit(False),
     ):
         yield
+
+
+def name_of(f: Any) -> str:
+    return name_of(f.func) if isinstance(f, functools.partial) else getattr(f, "__name__", "f")
 
 
 def plain(aval: Any) -> Any:

@@ -15,7 +15,7 @@ from pallas_kernels.team.device import (
     present_device,
     supported_or_assumed,
 )
-from pallas_kernels.team.hopper.member import HopperMember, source_scratch
+from pallas_kernels.team.hopper.member import HopperMember, Source, source_scratch
 from pallas_kernels.team.hopper.ring import Ring, open_rings, ring_scratch
 from pallas_kernels.team.hopper.tiles import LONGEST_BOX, ROW_BYTES, Matrix, View
 from pallas_kernels.team.indexing import (
@@ -83,6 +83,7 @@ __all__ = [
     "Member",
     "Ring",
     "Scratch",
+    "Source",
     "Target",
     "TeamPolicy",
     "Value",

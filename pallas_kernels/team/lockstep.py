@@ -105,8 +105,12 @@ class LockstepMember(Member):
         table = _table.bind(numbers=tuple(np.array(numbers).astype(wide).tolist()), dtype=wide)
         return self._in_every_thread(table.astype(dtype)[:, None])
 
-    def _add_real_products(self, sums: Value, a: Value, b: Value, terms: np.ndarray) -> Value:
+    def _add_real_products(
+        self, sums: Value, a: Value, b: Value, terms: np.ndarray, masks: Value
+    ) -> Value:
         products = self.take(a, terms[:, 1].tolist()) * self.take(b, terms[:, 2].tolist())
+        if masks is not None:
+            products = jnp.where(self.take(masks, terms[:, 3].tolist()), products, 0)
         places = jnp.asarray(sums).at[integers(terms[:, 0])]
         return places.add(products, mode="promise_in_bounds", wrap_negative_indices=False)
 
@@ -123,6 +127,9 @@ class LockstepMember(Member):
 
     def reciprocal(self, x: Value) -> Value:
         return 1 / x
+
+    def power_of_two(self, x: Value) -> Value:
+        return lax.exp2(x)
 
     def opaque(self, count: int) -> Value:
         return jnp.int32(count)

@@ -222,19 +222,23 @@ class Member(abc.ABC):
         """A vector's elements, joined from first to last."""
         return functools.reduce(join, self.unstack(vector))
 
-    def add_products(self, sums: Value, a: Value, b: Value, terms: np.ndarray) -> Value:
-        """`sums` after sums[i] += a[j] * b[k], for each row (i, j, k) of `terms`."""
+    def add_products(
+        self, sums: Value, a: Value, b: Value, terms: np.ndarray, masks: Value = None
+    ) -> Value:
+        """`sums` after sums[i] += a[j] * b[k], for each row (i, j, k) of `terms`.
+
+        With `masks`, a row is (i, j, k, m), and is skipped unless masks[m].
+        """
+        add = functools.partial(self._add_real_products, terms=terms, masks=masks)
         if not isinstance(sums, Complex):
-            return self._add_real_products(sums, a, b, terms)
-        real = self._add_real_products(sums.real, a.real, b.real, terms)
-        imag = self._add_real_products(sums.imag, a.real, b.imag, terms)
-        return Complex(
-            self._add_real_products(real, a.imag, -b.imag, terms),
-            self._add_real_products(imag, a.imag, b.real, terms),
-        )
+            return add(sums, a, b)
+        real, imag = add(sums.real, a.real, b.real), add(sums.imag, a.real, b.imag)
+        return Complex(add(real, a.imag, -b.imag), add(imag, a.imag, b.real))
 
     @abc.abstractmethod
-    def _add_real_products(self, sums: Value, a: Value, b: Value, terms: np.ndarray) -> Value: ...
+    def _add_real_products(
+        self, sums: Value, a: Value, b: Value, terms: np.ndarray, masks: Value
+    ) -> Value: ...
 
     @abc.abstractmethod
     def butterflies(self, vector: Complex, levels: Sequence[Butterflies]) -> Complex:
@@ -247,6 +251,10 @@ class Member(abc.ABC):
     @abc.abstractmethod
     def reciprocal(self, x: Value) -> Value:
         """1 / x of a scalar, where both are normal, to 1 unit in the last place."""
+
+    @abc.abstractmethod
+    def power_of_two(self, x: Value) -> Value:
+        """2 ** x in float32, to 2 units in the last place. A subnormal result is zero."""
 
     @abc.abstractmethod
     def opaque(self, count: int) -> Value:

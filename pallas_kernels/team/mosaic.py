@@ -18,6 +18,7 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith
 from jaxlib.mlir.dialects import vector as vector_dialect
 
 from pallas_kernels import compat
@@ -133,7 +134,9 @@ def _refined(method: str, dtype: np.dtype, x: Any, y: Any) -> Any:
 
 
 def quick(method: str, dtype: np.dtype, x: ir.Value) -> ir.Value:
-    """A member's `rsqrt` or `reciprocal`, of one register."""
+    """A member's `rsqrt`, `reciprocal` or `power_of_two`, of one register."""
+    if method == "power_of_two":
+        return ptx.power_of_two(x)
     rough = ptx.rough_rsqrt(x) if method == "rsqrt" else ptx.rough_reciprocal(x)
     pair = (mgpu.FragmentedArray.splat(register, ()) for register in (x, rough))
     return _refined(method, dtype, *pair).registers.item()
@@ -325,13 +328,16 @@ class MosaicMember(Member):
 
         return in_each_thread(emit, results=[(len(numbers), dtype)])[0]
 
-    def _add_real_products(self, sums: Value, a: Value, b: Value, terms: np.ndarray) -> Value:
-        def emit(sums: Registers, a: Registers, b: Registers) -> list[Registers]:
-            for i, j, k in terms.tolist():
-                sums[i] = ptx.multiply_add(a[j], b[k], sums[i])
+    def _add_real_products(
+        self, sums: Value, a: Value, b: Value, terms: np.ndarray, masks: Value
+    ) -> Value:
+        def emit(sums: Registers, a: Registers, b: Registers, masks: Registers) -> list[Registers]:
+            for i, j, k, *mask in terms.tolist():
+                total = ptx.multiply_add(a[j], b[k], sums[i])
+                sums[i] = arith.select(masks[mask[0]], total, sums[i]) if masks else total
             return [sums]
 
-        return in_each_thread(emit, sums, a, b, results=[(len(sums), sums.dtype)])[0]
+        return in_each_thread(emit, sums, a, b, masks, results=[(len(sums), sums.dtype)])[0]
 
     def butterflies(self, vector: Complex, levels: Sequence[Butterflies]) -> Complex:
         def emit(real: Registers, imag: Registers) -> list[Registers]:
@@ -349,6 +355,9 @@ class MosaicMember(Member):
 
     def reciprocal(self, x: Value) -> Value:
         return _refined("reciprocal", x.dtype, x, _elementwise(ptx.rough_reciprocal, x.dtype, x))
+
+    def power_of_two(self, x: Value) -> Value:
+        return _elementwise(ptx.power_of_two, x.dtype, x)
 
     def opaque(self, count: int) -> Value:
         results = [(None, np.dtype(np.int32))]

@@ -284,6 +284,10 @@ def rough_reciprocal(x: ir.Value) -> ir.Value:
     return inline(f"rcp.approx.ftz.{x.type} $0, $1;", [x], [x.type])[0]
 
 
+def power_of_two(x: ir.Value) -> ir.Value:
+    return inline("ex2.approx.ftz.f32 $0, $1;", [x], [x.type], pure=True)[0]
+
+
 def opaque_zero() -> ir.Value:
     """The grid has one axis, which no compiler knows."""
     return inline("mov.u32 $0, %ctaid.z;", [], [integer(32)])[0]

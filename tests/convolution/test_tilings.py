@@ -98,7 +98,7 @@ def test_direct(seed, staged, target):
     problem, operands, expected = forward_problem(*case(rng))
     tiling = direct_tiling(rng, problem, staged)
     result = jax.jit(lambda operands: direct.convolve(tiling, target, operands))(operands)
-    assert_same(result, expected.ravel())
+    assert_same(result[0], expected.ravel())
 
 
 @pytest.mark.quick(
@@ -114,7 +114,7 @@ def test_direct_weight_gradient(seed, staged, target):
     problem, expected = gradient_problem(*arrays)
     tiling = direct_tiling(rng, problem.for_filter(), staged)
     result = jax.jit(lambda x, y: direct.convolve(tiling, target, {"data": x, "filter": y}))(x, y)
-    assert_same(result, expected.ravel())
+    assert_same(result[0], expected.ravel())
 
 
 @pytest.mark.quick("interpret-2", "interpret-3", "interpret-8", "interpret-12")
@@ -127,7 +127,7 @@ def test_direct_with_long_taps_in_chunks_and_parts(seed, target):
     cuts[1] = Cut(up_to(rng, 3), step, chunk, parts=parts)
     tiling = DirectTiling(problem, tuple(cuts))
     result = jax.jit(lambda operands: direct.convolve(tiling, target, operands))(operands)
-    assert_same(result, expected.ravel())
+    assert_same(result[0], expected.ravel())
 
 
 @pytest.mark.quick("interpret-1", "interpret-2", "interpret-3", "interpret-9")
@@ -137,7 +137,7 @@ def test_rolling(seed, target):
     problem, operands, expected = forward_problem(*case(rng, can_roll))
     tiling = rolling_tiling(rng, problem, 0)
     result = jax.jit(lambda operands: rolling.convolve(tiling, target, operands))(operands)
-    assert_same(result, expected.ravel())
+    assert_same(result[0], expected.ravel())
 
 
 @pytest.mark.quick("interpret-7", "interpret-8")
@@ -150,4 +150,4 @@ def test_rolling_weight_gradient(seed, target):
     problem, expected = gradient_problem(*arrays)
     tiling = rolling_tiling(rng, problem, int(rng.choice([1, 2, 5, 70])))
     result = jax.jit(lambda x, y: rolling.filter_gradient(tiling, target, x, y))(x, y)
-    assert_same(result, expected.ravel())
+    assert_same(result[0], expected.ravel())

@@ -108,7 +108,7 @@ def test_general_layers(kernel, target):
         convolve, tiling = rolling.convolve, RollingTiling(problem, cuts)
     else:
         convolve, tiling = direct.convolve, DirectTiling(problem, cuts, kernel == "tiled")
-    result = jax.jit(lambda operands: convolve(tiling, target, operands))(operands)
+    result = jax.jit(lambda operands: convolve(tiling, target, operands)[0])(operands)
     check(result, LAYER.forward(x, w) + bias[0].astype(float))
 
 
@@ -118,7 +118,7 @@ def test_the_rolling_gradient(splits, target):
     sums = np.moveaxis(LAYER.weight_gradient(x, y), 0, -1)[None]
     problem = general.describe(x, sums.astype(NARROW), y, None, AXES, 1)
     tiling = RollingTiling(problem, (Cut(), Cut(4), Cut(), Cut(), Cut()), splits=splits)
-    check(jax.jit(lambda x, y: rolling.filter_gradient(tiling, target, x, y))(x, y), sums)
+    check(jax.jit(lambda x, y: rolling.filter_gradient(tiling, target, x, y)[0])(x, y), sums)
 
 
 @pytest.mark.parametrize(

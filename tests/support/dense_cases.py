@@ -126,6 +126,6 @@ def as_function(case, chosen, interpret=False):
     def f(first, second, bias=None):
         arrays = {**case.arrays, **dict(zip(known, (first, second), strict=True))}
         traced = dataclasses.replace(case, arrays=arrays, bias=bias)
-        return traced.run(chosen, team.Target(chosen.tiling.device, interpret))
+        return traced.run(chosen, team.Target(chosen.tiling.device, interpret))[0]
 
     return f, [*known.values(), *([] if case.bias is None else [case.bias])]

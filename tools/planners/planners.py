@@ -43,7 +43,7 @@ Constants = Any  # A frozen dataclass of positive floats.
 
 
 class Program(NamedTuple):
-    function: Callable[..., jax.Array]
+    function: Callable[..., Any]
     operands: Sequence[Array]
 
 

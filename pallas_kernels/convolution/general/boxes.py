@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +13,7 @@ import numpy as np
 
 from pallas_kernels import team
 from pallas_kernels.convolution.general.problem import Operand, Problem, Shape
-from pallas_kernels.convolution.general.terms import access_width, places_in_vector
+from pallas_kernels.convolution.general.terms import access_width, aligned_pieces, places_in_vector
 from pallas_kernels.convolution.problem import Axis
 from pallas_kernels.filtering.boundaries import source_position
 from pallas_kernels.team import Buffer, Member, Value
@@ -25,6 +27,7 @@ class Span(NamedTuple):
     size: Value = None  # None if all are always inside.
     inside: range = range(0)  # Offsets that are inside for every thread, and need no check.
     repeating: Axis | None = None  # The axis, if its boundary says what lies outside.
+    alignment: int = 1  # In an array with no channels: what divides `start` and a row's length.
 
 
 def data_span(axis: Axis, start: Value, offsets: Shape, least: int, most: int) -> Span:
@@ -67,7 +70,8 @@ def _locate(array: "Array", spans: Sequence[Span], wanted: Value) -> tuple[Value
     if moved:
         all_offsets = sum(moved, member.constants(all_offsets, index_type))
     mask = functools.reduce(operator.and_, masks) if masks else None
-    return index, mask, {"offsets": all_offsets, "width": access_width(counts, operand)}
+    width = max(access_width(counts, operand), *(span.alignment for span in spans))
+    return index, mask, {"offsets": all_offsets, "width": width}
 
 
 class Array(NamedTuple):
@@ -83,12 +87,41 @@ class Array(NamedTuple):
         return self._replace(start=self.start + start)
 
     def read(self, spans: Sequence[Span], dtype: np.dtype, wanted: Value = None) -> Value:
+        for a, span in enumerate(spans):
+            if span.alignment > 1:
+                return self._read_rows(spans, a, dtype, wanted)
+        return self._read(spans, dtype, wanted)
+
+    def _read(self, spans: Sequence[Span], dtype: np.dtype, wanted: Value) -> Value:
         index, mask, how = _locate(self, spans, wanted)
         return self.member.load_as(dtype, self.buffer, index, mask, **how)
 
-    def write(self, spans: Sequence[Span], values: Value) -> None:
-        index, mask, how = _locate(self, spans, None)
+    def _read_rows(self, spans: Sequence[Span], a: int, dtype: np.dtype, wanted: Value) -> Value:
+        """By aligned pieces along the innermost axis, which may hold more than the box."""
+        span, rows = spans[a], range(math.prod(len(other.offsets) for other in spans[:a]))
+        loaded, held = [], list[tuple[int, int]]()
+        for width, offsets in aligned_pieces(span.offsets, span.alignment).items():
+            piece = span._replace(offsets=offsets, alignment=width)
+            loaded.append(self._read([*spans[:a], piece, *spans[a + 1 :]], dtype, wanted))
+            held += itertools.product(rows, offsets)
+        places = [held.index(each) for each in itertools.product(rows, span.offsets)]
+        return self.member.take(functools.reduce(self.member.concatenate, loaded), places)
+
+    def write(self, spans: Sequence[Span], values: Value, wanted: Value = None) -> None:
+        index, mask, how = _locate(self, spans, wanted)
         self.member.store_converted(self.buffer, index, values, mask, **how)
+
+
+def own_channels(bias: Operand, spans: Sequence[Span]) -> list[Span]:
+    pairs = zip(spans, bias.strides, strict=True)
+    return [span if stride else Span(0, (0,)) for span, stride in pairs]
+
+
+def bias_places(bias: Operand, result: Operand, spans: Sequence[Span]) -> np.ndarray:
+    """For each element in a box of the result, the place of its bias."""
+    counts, own = ([len(s.offsets) for s in box] for box in (spans, own_channels(bias, spans)))
+    sources = np.broadcast_to(places_in_vector(own, bias), counts)
+    return sources.ravel()[np.argsort(places_in_vector(counts, result).ravel())]
 
 
 def bias_reader(
@@ -97,10 +130,6 @@ def bias_reader(
     """Makes read(wanted), which gives the bias of each element in a box of the result."""
     if bias is None:
         return None
-    strides = bias.operand.strides
-    own = [span if stride else Span(0, (0,)) for span, stride in zip(spans, strides, strict=True)]
-    counts = [len(span.offsets) for span in spans]
-    sources = np.broadcast_to(places_in_vector([len(s.offsets) for s in own], bias.operand), counts)
-    order = np.argsort(places_in_vector(counts, problem.result).ravel())
-    places = sources.ravel()[order].tolist()
+    own = own_channels(bias.operand, spans)
+    places = bias_places(bias.operand, problem.result, spans).tolist()
     return lambda wanted: bias.member.take(bias.read(own, problem.sum_type, wanted), places)

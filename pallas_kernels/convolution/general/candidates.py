@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from pallas_kernels import team
 from pallas_kernels.convolution.general import cost
@@ -59,16 +59,20 @@ def _most_splits(problem: Problem, sums: int) -> int:
     return max(problem.nbytes // (2 * sums * problem.sum_type.itemsize), 1)
 
 
-def _can_roll(problem: Problem) -> bool:
-    batch, spatial = problem.axes[: problem.spatial.start], problem.axes[problem.spatial.start : -3]
+def can_roll_along(spatial: Sequence[Axis], inputs: int = 1) -> bool:
     return (
         bool(spatial)
-        and all(axis.taps == 1 for axis in batch)
         and all(1 in (axis.stride, axis.spread) for axis in spatial)
-        and math.prod(axis.taps for axis in problem.axes) <= MAX_ROLLING_WEIGHTS
+        and inputs * math.prod(axis.taps for axis in spatial) <= MAX_ROLLING_WEIGHTS
         # Gaps that wide leave a window of rows that is mostly idle.
         and all(axis.spread * axis.dilation <= 16 or axis.spread == 1 for axis in spatial)
     )
+
+
+def _can_roll(problem: Problem) -> bool:
+    batch, spatial = problem.axes[: problem.spatial.start], problem.axes[problem.spatial.start : -3]
+    sums_no_batch = all(axis.taps == 1 for axis in batch)
+    return sums_no_batch and can_roll_along(spatial, problem.axes[INPUTS].taps)
 
 
 def _rolling_tiles(problem: Problem, splits: int) -> Iterator[RollingTiling]:
@@ -82,6 +86,10 @@ def _rolling_tiles(problem: Problem, splits: int) -> Iterator[RollingTiling]:
             limits += [4, 8] if a == walked else [3, 4, 6, 7, 8, 11, 14]
         runs = _evens(team.ceil_div(axes[a].outputs, step * spread), limits)
         options.append([Cut(run * spread, step) for run in runs])
+    if problem.is_planar:  # Runs that suit wide accesses.
+        last = axes[problem.spatial[-1]]
+        aligned = (Cut(run * last.spread) for run in _powers_of_two(min(last.outputs, 16)))
+        options[-1] = sorted({*options[-1], *aligned})
     outputs = axes[OUTPUTS].outputs
     channels = [(1, o) for o in _divisors(outputs, 8)]
     if outputs <= 8:
@@ -123,6 +131,8 @@ def rolling_gradients(problem: Problem, device: team.Device) -> Iterator[Rolling
         for tiling in _strip_lengths(tile):
             strips = math.prod(tiling.tiles) // tile.threads
             for splits in _evens(strips, (max(min(n * wave // 2, most), 1) for n in (1, 2, 4))):
+                if problem.is_planar and splits >= team.WARP_SIZE:
+                    splits = team.round_up(splits, team.WARP_SIZE)
                 yield dataclasses.replace(tiling, splits=splits)
 
 

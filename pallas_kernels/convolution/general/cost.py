@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pallas_kernels import team
 from pallas_kernels.convolution.general.problem import GROUPS, INPUTS, Operand, Problem
-from pallas_kernels.convolution.general.terms import Terms, access_width
+from pallas_kernels.convolution.general.terms import Terms, access_width, aligned_pieces
 from pallas_kernels.convolution.general.tiling import (
     Cut,
     DirectTiling,
@@ -98,6 +98,22 @@ def _traffic(
     return _Traffic(values, instructions, accesses * lines, values * itemsize, shared)
 
 
+def _row_traffic(tiling: RollingTiling, name: str, c: Constants) -> _Traffic:
+    """The same for a box of a planar "result" or "data", whose accesses lie along its rows."""
+    problem, a, line_bytes = tiling.problem, tiling.problem.spatial[-1], team.Device.line_bytes
+    operand, boxes = getattr(problem, name), [getattr(table, name) for table in tiling.tables]
+    pieces = aligned_pieces(boxes[a], getattr(tiling, f"{name}_alignment")(a))
+    rows, values = math.prod(map(len, boxes[:a])), math.prod(map(len, boxes))
+    accesses = rows * sum(len(offsets) // width for width, offsets in pieces.items())
+    itemsize, across = operand.dtype.itemsize, min(tiling.tiles[a], team.WARP_SIZE)
+    span = operand.shape[a] * itemsize * across / tiling.tiles[a]
+    lines = min(team.WARP_SIZE / across * (1 + (span - itemsize) / line_bytes), team.WARP_SIZE)
+    conversions = values if itemsize < 4 else 0
+    instructions = accesses * c.access_instructions + conversions * c.conversion_instructions
+    shared = 0 if span % team.SECTOR_BYTES == 0 else team.SECTOR_BYTES / (team.SECTOR_BYTES + span)
+    return _Traffic(values, instructions, accesses * lines, values * itemsize, shared)
+
+
 def _boxes(
     problem: Problem, tables: Sequence[Terms], lanes: Sequence[int], c: Constants
 ) -> list[_Traffic]:
@@ -118,8 +134,11 @@ def registers(tiling: Tiling) -> int:
     result, data, filter = (math.prod(len(t[i]) for t in tiling.tables) for i in range(3))
     if isinstance(tiling, DirectTiling):
         base, values = 50, 1.15 * result + 0.45 * data + 0.2 * filter
+        values += filter * tiling.problem.has_slopes
     elif tiling.splits:
         base, values = 40, 1.1 * result + 1.5 * data + 1.05 * filter
+        rows = len(tiling.tables[tiling.walked].result)
+        values += (8 + result * tiling.rows / rows) * tiling.problem.has_slopes
     else:
         base, values = 20, 1.3 * result + data + 1.25 * filter
     return round(base + values * tiling.problem.sum_type.itemsize / 4)
@@ -176,6 +195,11 @@ def _rolling_cycles(tiling: RollingTiling, device: team.Device, c: Constants) ->
     l2_wait, memory_wait = _waits(device, c)
     problem, walked = tiling.problem, tiling.walked
     window, data, filter = _boxes(problem, tiling.tables, tiling.tiles, c)
+    if problem.is_planar:
+        window, data = (_row_traffic(tiling, name, c) for name in ("result", "data"))
+    if problem.has_slopes:  # Two loads and a store, where there was one load.
+        values, instructions, lines, nbytes, shared = window
+        window = _Traffic(values, 3 * instructions, 3 * lines, 3 * nbytes, shared)
     share = tiling.rows / len(tiling.tables[walked].result)  # Of the window, that a turn finishes.
     axis, segments = problem.axes[walked], tiling.tiles[walked]
     strips = team.ceil_div(math.prod(tiling.tiles), tiling.threads)
@@ -197,7 +221,7 @@ def _rolling_cycles(tiling: RollingTiling, device: team.Device, c: Constants) ->
         _Phase(strips * turns, instructions, data.lines + window.lines * share, wait),
     ]
     each = filter.nbytes + strips * turns * (data.nbytes + window.nbytes * share)
-    partial_sums = tiling.splits * problem.filter.size if tiling.splits > 1 else 0
+    partial_sums = tiling.epilogue.splits * problem.filter.size if tiling.splits > 1 else 0
     drift = 0 if tiling.splits else turns / (turns + c.drift_turns)
     factor = 1 + drift * (c.drift_cost + c.shared_sector_cost * window.shared_sectors)
     return _cycles(tiling, device, c, phases, each * tiling.threads, partial_sums, factor)

@@ -6,7 +6,9 @@ The data comes from shared memory (`tiled`) or from global memory (`global`). Wh
 few, as in a filter's gradient, several threads split the taps.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +16,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import team
+from pallas_kernels.activation import Activation
 from pallas_kernels.convolution.general import footprint
 from pallas_kernels.convolution.general.boxes import (
     Array,
@@ -22,10 +25,12 @@ from pallas_kernels.convolution.general.boxes import (
     data_span,
     result_span,
 )
+from pallas_kernels.convolution.general.cotangent import Cotangent
 from pallas_kernels.convolution.general.terms import all_products
 from pallas_kernels.convolution.general.tiling import Cut, DirectTiling, is_unrolled, tap_step
 from pallas_kernels.convolution.problem import Axis
-from pallas_kernels.partial_sums import add_up
+from pallas_kernels.convolution.slopes import Slopes, with_bias_added_up
+from pallas_kernels.partial_sums import all_results
 from pallas_kernels.team import Buffer, Member, Value
 
 
@@ -40,8 +45,10 @@ def _skips_padding(axis: Axis) -> bool:
     return axis.extended and not axis.repeats_data
 
 
-def _tap_range(axis: Axis, cut: Cut, origin: Value, part: Value) -> tuple[Value, Value]:
-    """This thread's taps: those of its part that meet more than padding and gaps."""
+def _tap_range(
+    axis: Axis, cut: Cut, origin: Value, part: Value, visits_padding: Value
+) -> tuple[Value, Value]:
+    """This thread's taps: those of its part that meet more than gaps, and mostly than padding."""
     step = tap_step(axis)
     length = team.round_up(team.ceil_div(axis.taps, cut.parts), cut.chunk * step)
     first: Value = part * length
@@ -54,8 +61,10 @@ def _tap_range(axis: Axis, cut: Cut, origin: Value, part: Value) -> tuple[Value,
         if cut.chunk > 1:  # A chunk that began off their grid would run into the next part.
             before -= team.divide(before, cut.chunk * step)[1]
         through = (axis.size - 1) * axis.spread + 1 + axis.low - origin * axis.stride
-        first = jnp.maximum(first, before)
-        end = jnp.minimum(end, team.ceil_div(jnp.maximum(through, 0), axis.dilation))
+        after = team.ceil_div(jnp.maximum(through, 0), axis.dilation)
+        if visits_padding is not None:
+            before, after = team.select(visits_padding, (0, axis.taps), (before, after))
+        first, end = jnp.maximum(first, before), jnp.minimum(end, after)
     if axis.spread > 1:
         # Solves origin * stride + tap * dilation = low, modulo spread.
         common = axis.spread // step
@@ -111,7 +120,8 @@ def _data_span(
     start = _position(axis, origin, tap)
     if tiling.staged:
         return Span(start - corner, offsets)
-    if cut.run == cut.chunk == 1 and _skips_padding(axis) and not is_unrolled(axis, cut):
+    is_trimmed = _skips_padding(axis) and not (is_unrolled(axis, cut) or tiling.problem.has_slopes)
+    if cut.run == cut.chunk == 1 and is_trimmed:
         return Span(start, offsets)  # Its loop visits no padding.
     last = _position(axis, cut.last_origin(axis), axis.taps - 1 - (count - 1) * tap_step(axis))
     return data_span(axis, start, offsets, _position(axis, 0, 0), last)
@@ -136,17 +146,25 @@ def _find_thread(member: Member, tiling: DirectTiling) -> tuple[Value, Value, Va
 
 
 def convolve(
-    tiling: DirectTiling, target: team.Target, operands: Mapping[str, jax.Array]
-) -> jax.Array:
-    """The flat result, for `data`, `filter` and perhaps `bias`."""
-    problem, cuts, epilogue = tiling.problem, tiling.cuts, tiling.epilogue
+    tiling: DirectTiling,
+    target: team.Target,
+    operands: Mapping[str, jax.Array],
+    activation: Activation | None = None,
+    slopes: Slopes | None = None,
+) -> list[jax.Array]:
+    """The flat results, for `data`, `filter` and perhaps `bias`; and then what slopes add.
+
+    With those the filter is a cotangent, and no axis is spread.
+    """
+    problem, cuts, epilogue = tiling.problem, tiling.cuts, tiling.epilogue.activated(activation)
     axes, dtype = problem.axes, problem.sum_type
 
     def body(member: Member, **buffers: Buffer) -> None:
         arrays = {
-            name: Array(member, buffer, getattr(problem, name), tiling.index_type)
-            for name, buffer in buffers.items()
+            name: Array(member, buffers[name], getattr(problem, name), tiling.index_type)
+            for name in operands
         }
+        filter = Cotangent.among(arrays["filter"], problem, buffers if slopes else {})
         live, split, tiles, first_tiles = _find_thread(member, tiling)
         origins = [jnp.asarray(o, tiling.index_type) for o in map(Cut.origin, cuts, tiles)]
         corner: list[Any] = [0] * len(axes)
@@ -155,15 +173,20 @@ def convolve(
                 corner[a] = _position(axis, team.divide(tile, cut.step)[0] * cut.outputs.stop, 0)
             arrays["data"] = footprint.stage(member, tiling, arrays["data"], corner)
 
-        def add_chunk(chunk: list[tuple[Value, int]], sums: Value) -> Value:
+        # Of the tiles that read the same cotangent, the first reads all of it, and keeps it.
+        is_first = (origin == 0 for origin, a in zip(origins, axes, strict=True) if not a.paired)
+        keeps = functools.reduce(operator.and_, is_first) if slopes else None
+
+        def add_chunk(chunk: list[tuple[Value, int]], totals: Value) -> Value:
             tables, data_box, filter_box = [], [], []
             for a, (tap, count) in enumerate(chunk):
                 tables.append(tiling.terms(a, count))
                 data_box.append(_data_span(tiling, a, origins[a], tap, count, corner[a]))
                 filter_box.append(Span(origins[a] if axes[a].paired else tap, tables[a].filter))
-            filter = arrays["filter"].read(filter_box, dtype)
+            weights = filter.read(filter_box, dtype)
             data = arrays["data"].read(data_box, dtype)
-            return member.add_products(sums, data, filter, all_products(problem, tables))
+            sums = member.add_products(totals[0], data, weights, all_products(problem, tables))
+            return sums, filter.keep(filter_box, weights, totals[1], keeps)
 
         def compute_tile(_: None) -> None:
             tile, ranges = [], []
@@ -171,22 +194,25 @@ def convolve(
             for axis, cut, origin, part in zip(axes, cuts, origins, parts, strict=True):
                 tile.append(result_span(axis, origin, tuple(cut.outputs), cut.last_origin(axis)))
                 unrolled = is_unrolled(axis, cut)
-                ranges.append(None if unrolled else _tap_range(axis, cut, origin, part))
+                ranges.append(None if unrolled else _tap_range(axis, cut, origin, part, keeps))
             read_bias = bias_reader(problem, arrays.get("bias"), tile)
             sums = epilogue.start(member, math.prod(cut.run for cut in cuts), read_bias, split)
-            sums = _over_taps(member, tiling, ranges, add_chunk, sums)
-            values = epilogue.finish_unless_split(member, sums)
-            arrays["result"].at(split * problem.result.size).write(tile, values)
+            totals = sums, filter.no_bias_sums(tile)
+            sums, bias_sums = _over_taps(member, tiling, ranges, add_chunk, totals)
+            values = epilogue.results_unless_split(member, sums)
+            for name, each in zip(epilogue.stored_names, values, strict=True):
+                result = Array(member, buffers[name], problem.result, tiling.index_type)
+                result.at(split * problem.result.size).write(tile, each)
+            filter.write_bias_sums(tile, split, bias_sums, keeps)
 
         member.when(live, compute_tile, None)
 
-    parts_shape = tiling.splits, problem.result.size
-    (parts,) = team.launch(
-        body,
-        tiling.policy,
-        target,
-        name="conv_tiled" if tiling.staged else "conv_global",
-        inputs=operands,
-        outputs={"result": jax.ShapeDtypeStruct(parts_shape, epilogue.stored_type)},
-    )
-    return add_up(parts, epilogue, target)
+    parts = jax.ShapeDtypeStruct((tiling.splits, problem.result.size), epilogue.stored_type)
+    inputs, outputs = dict(operands), dict.fromkeys(epilogue.stored_names, parts)
+    if slopes:
+        inputs["slopes"] = slopes.values
+        outputs |= slopes.outputs(tiling.splits, problem.channel_sums(problem.filter).size, dtype)
+    name, count = "conv_tiled" if tiling.staged else "conv_global", len(epilogue.stored_names)
+    stored = team.launch(body, tiling.policy, target, name=name, inputs=inputs, outputs=outputs)
+    results = all_results(stored[:count], epilogue, target)
+    return [*results, *with_bias_added_up(stored[count:], target)]

@@ -54,10 +54,23 @@ class Problem:
     filter: Operand
     result: Operand
     bias: Operand | None = None
+    has_slopes: bool = False  # In a filter's gradient: an activation's, beside the cotangent.
 
     def for_filter(self) -> "Problem":
         axes = tuple(axis.for_filter() for axis in self.axes)
-        return Problem(axes, self.spatial, self.data, self.result, self.filter)
+        return Problem(
+            axes, self.spatial, self.data, self.result, self.filter, None, self.has_slopes
+        )
+
+    @functools.cached_property
+    def is_planar(self) -> bool:
+        """Whether there are no channels, so that neighbours along the last spatial axis touch."""
+        return len(self.spatial) > 1 and self.group_size == self.axes[GROUPS].size == 1
+
+    def channel_sums(self, cotangent: Operand) -> Operand:
+        """The bias's gradient. It has the axes of the cotangent that have filters of their own."""
+        pairs = zip(cotangent.shape, self.axes, strict=True)
+        return Operand(self.sum_type, tuple(size if axis.paired else 1 for size, axis in pairs))
 
     @functools.cached_property
     def sum_type(self) -> np.dtype:

@@ -5,6 +5,9 @@ once, and keeps a window of the result's rows that this data touches. The forwar
 weights, and adds into that window. The gradient's kernel fills the window from the cotangent, and
 adds into the weights. Neighbouring threads have neighbouring channels, so nothing needs shared
 memory. Each turn starts the next one's loads before it multiplies.
+
+In planar data, where each channel is a sample of its own, neighbouring threads have neighbouring
+columns instead, and load along the rows.
 """
 
 import dataclasses
@@ -18,6 +21,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import team
+from pallas_kernels.activation import Activation
 from pallas_kernels.convolution.general.boxes import (
     Array,
     Span,
@@ -25,10 +29,14 @@ from pallas_kernels.convolution.general.boxes import (
     data_span,
     result_span,
 )
+from pallas_kernels.convolution.general.cotangent import Cotangent
 from pallas_kernels.convolution.general.terms import all_products, places_in_vector
 from pallas_kernels.convolution.general.tiling import Cut, RollingTiling
+from pallas_kernels.convolution.slopes import Slopes, with_bias_added_up
 from pallas_kernels.partial_sums import add_up
 from pallas_kernels.team import Buffer, Member, Value
+
+Totals = tuple[Value, Value]  # A thread's sums for the filter, and perhaps for the bias.
 
 
 @dataclasses.dataclass
@@ -54,7 +62,9 @@ class _Strip:
             ahead = -(start + first * positions + offsets[-1])
             first = jnp.minimum(first + team.ceil_div(jnp.maximum(ahead, 0), positions), 0)
             left = axis.size - (start + first * positions + offsets[0])
-            self.end = jnp.minimum(first + team.ceil_div(jnp.maximum(left, 0), positions), self.end)
+            reading = first + team.ceil_div(jnp.maximum(left, 0), positions)
+            if not tiling.problem.has_slopes:  # With those, every row must leave the window.
+                self.end = jnp.minimum(reading, self.end)
         self.first = jnp.asarray(first, tiling.index_type)
 
     def _start(self, a: int, origin: Value = None) -> Value:
@@ -68,19 +78,27 @@ class _Strip:
             start, least, most = self._start(a), 0, self._start(a, cut.last_origin(axis))
             if a == tiling.walked:
                 start, least, most = start + turn * tiling.advance[1], -(2**62), 2**62
-            spans.append(data_span(axis, start, tiling.tables[a].data, least, most))
+            span = data_span(axis, start, tiling.tables[a].data, least, most)
+            spans.append(span._replace(alignment=tiling.data_alignment(a)))
         return data.read(spans, tiling.problem.sum_type, turn < self.end)
 
-    def rows(self, result: Array, turn: Value, rows: slice) -> tuple[Array, list[Span]]:
-        """Part of a turn's window, in which only this strip's own rows are inside."""
+    @property
+    def first_row(self) -> Value:
+        """Its index in the result."""
+        walked = self.tiling.walked
+        return self.origins[walked] * self.tiling.problem.result.strides[walked]
+
+    def rows(self, turn: Value, rows: slice) -> list[Span]:
+        """Part of a turn's window, from `first_row`. Only this strip's own rows are inside."""
         tiling, spans = self.tiling, []
         for a, (axis, cut) in enumerate(zip(tiling.problem.axes, tiling.cuts, strict=True)):
             offsets = tiling.tables[a].result
             if a == tiling.walked:
                 spans.append(Span(turn * tiling.advance[0], offsets[rows], self.length))
             else:
-                spans.append(result_span(axis, self.origins[a], offsets, cut.last_origin(axis)))
-        return result.at(self.origins[tiling.walked] * result.operand.strides[tiling.walked]), spans
+                span = result_span(axis, self.origins[a], offsets, cut.last_origin(axis))
+                spans.append(span._replace(alignment=tiling.result_alignment(a)))
+        return spans
 
 
 def _filter_box(tiling: RollingTiling, tiles: Sequence[Value]) -> list[Span]:
@@ -129,18 +147,26 @@ def _thread(member: Member, tiling: RollingTiling) -> Value:
 
 
 def convolve(
-    tiling: RollingTiling, target: team.Target, operands: Mapping[str, jax.Array]
-) -> jax.Array:
-    """The flat result, for `data`, `filter` and perhaps `bias`."""
-    problem, dtype, epilogue = tiling.problem, tiling.problem.sum_type, tiling.epilogue
+    tiling: RollingTiling,
+    target: team.Target,
+    operands: Mapping[str, jax.Array],
+    activation: Activation | None = None,
+) -> list[jax.Array]:
+    """The flat results, for `data`, `filter` and perhaps `bias`."""
+    problem, dtype = tiling.problem, tiling.problem.sum_type
+    epilogue = tiling.epilogue.activated(activation)
     products = all_products(problem, tiling.tables)
     size, finished = _window_sizes(tiling)
 
     def body(member: Member, **buffers: Buffer) -> None:
         arrays = {
-            name: Array(member, buffer, getattr(problem, name), tiling.index_type)
-            for name, buffer in buffers.items()
+            name: Array(member, buffers[name], getattr(problem, name), tiling.index_type)
+            for name in operands
         }
+        results = [
+            Array(member, buffers[name], problem.result, tiling.index_type)
+            for name in epilogue.result_names
+        ]
         thread = _thread(member, tiling)
 
         def walk(_: None) -> None:
@@ -151,8 +177,13 @@ def convolve(
             new_rows = member.slice(window, 0, finished)
 
             def write(turn: Value, window: Value) -> Value:
-                result, box = strip.rows(arrays["result"], turn, slice(tiling.rows))
-                result.write(box, epilogue.finish(member, member.slice(window, 0, finished)))
+                def finish(_: None) -> None:
+                    values = epilogue.results(member, member.slice(window, 0, finished))
+                    for result, each in zip(results, values, strict=True):
+                        result.at(strip.first_row).write(strip.rows(turn, slice(tiling.rows)), each)
+
+                # The rows that lead in are masked anyway, but an activation is worth a branch.
+                member.when(turn >= 0, finish, None) if activation else finish(None)
                 return window
 
             def add_row(turn: Value, state: tuple[Value, Value]) -> tuple[Value, Value]:
@@ -171,76 +202,103 @@ def convolve(
 
         member.when(thread < tiling.threads, walk, None)
 
+    result = jax.ShapeDtypeStruct((problem.result.size,), problem.result.dtype)
     return team.launch(
         body,
         tiling.policy,
         target,
         name="conv_rolling",
         inputs=operands,
-        outputs={"result": jax.ShapeDtypeStruct((problem.result.size,), problem.result.dtype)},
-    )[0]
+        outputs=dict.fromkeys(epilogue.result_names, result),
+    )
+
+
+def _summed_over_warp(member: Member, sums: Value) -> Value:
+    for distance in 1, 2, 4, 8, 16:
+        shuffle = functools.partial(member.shuffle_xor, distance=distance)
+        sums = jax.tree.map(operator.add, sums, jax.tree.map(shuffle, sums))
+    return sums
 
 
 def filter_gradient(
-    tiling: RollingTiling, target: team.Target, data: jax.Array, cotangent: jax.Array
-) -> jax.Array:
-    """The flat gradient. `splits` threads take turns at the strips of each filter's tile."""
+    tiling: RollingTiling,
+    target: team.Target,
+    data: jax.Array,
+    cotangent: jax.Array,
+    slopes: Slopes | None = None,
+) -> list[jax.Array]:
+    """The flat gradient, and what slopes add. `splits` threads take turns at a filter's strips."""
     problem, dtype, epilogue = tiling.problem, tiling.problem.sum_type, tiling.epilogue
     products = all_products(problem, tiling.tables)[:, ::-1]
     strips = [all // own for all, own in zip(tiling.tiles, tiling.filter_tiles, strict=True)]
+    finished = _window_sizes(tiling)[1]
 
     def body(member: Member, **buffers: Buffer) -> None:
         data, result, filter = (
             Array(member, buffers[name], getattr(problem, name), tiling.index_type)
             for name in ("data", "result", "filter")
         )
-        thread = _thread(member, tiling)
-        split, *own = team.unravel(thread, (tiling.splits, *tiling.filter_tiles))
+        cotangent, thread = Cotangent.among(result, problem, buffers), _thread(member, tiling)
+        if problem.is_planar:  # Neighbouring strips touch, and neighbouring filters' don't.
+            *own, split = team.unravel(thread, (*tiling.filter_tiles, tiling.splits))
+        else:
+            split, *own = team.unravel(thread, (tiling.splits, *tiling.filter_tiles))
+        filter_box = _filter_box(tiling, own)
 
-        def add_strip(skips: bool, index: Value, sums: Value) -> Value:
+        def add_strip(skips: bool, index: Value, totals: Totals) -> Totals:
             tiles = [a + b for a, b in zip(own, team.unravel(index, strips), strict=True)]
             strip = _Strip(tiling, tiles)
-
-            def read_rows(turn: Value, rows: slice) -> Value:
-                array, box = strip.rows(result, turn, rows)
-                return array.read(box, dtype)
+            rows = cotangent.at(strip.first_row)
 
             def add_row(turn: Value, state: tuple[Value, ...]) -> tuple[Value, ...]:
-                sums, window, row = state
+                sums, bias_sums, window, row = state
                 next_row = strip.read_data(data, turn + 1)
-                new_rows = read_rows(turn + 1, slice(-tiling.rows, None))
+                new_rows = rows.read(strip.rows(turn + 1, slice(-tiling.rows, None)), dtype)
                 if skips:
-                    _, box = strip.rows(result, turn, slice(None))
+                    box = strip.rows(turn, slice(None))
                     sums = _add_own_products(result, box, products, sums, row, window)
                 else:
                     sums = member.add_products(sums, row, window, products)
-                return sums, _roll(member, tiling, window, new_rows), next_row
+                    leaving = (
+                        strip.rows(turn, slice(tiling.rows)),
+                        member.slice(window, 0, finished),
+                    )
+                    bias_sums = rows.keep(*leaving, bias_sums)
+                return sums, bias_sums, _roll(member, tiling, window, new_rows), next_row
 
-            state = sums, read_rows(strip.first, slice(None)), strip.read_data(data, strip.first)
-            return member.loop(strip.first, strip.end, 1, add_row, state)[0]
+            window = rows.read(strip.rows(strip.first, slice(None)), dtype)
+            state = *totals, window, strip.read_data(data, strip.first)
+            return member.loop(strip.first, strip.end, 1, add_row, state)[:2]
 
-        def add_strips(skips: bool) -> Value:
+        def add_strips(skips: bool, bias_sums: Value) -> Totals:
             sums = member.zeros(math.prod(len(table.filter) for table in tiling.tables), dtype)
             first, add = jnp.asarray(split, tiling.index_type), functools.partial(add_strip, skips)
-            return member.loop(first, math.prod(strips), tiling.splits, add, sums)
+            return member.loop(first, math.prod(strips), tiling.splits, add, (sums, bias_sums))
 
         def walk(_: None) -> None:
-            sums = add_strips(skips=False)
+            sums, bias_sums = add_strips(False, cotangent.no_bias_sums(filter_box))
             if jnp.issubdtype(dtype, np.inexact):
                 # Skipping takes up to a fifth longer, and can only change a sum that is NaN.
-                sums = member.when(_may_hold_nan(member, sums), lambda _: add_strips(True), sums)
+                again = _may_hold_nan(member, sums)
+                sums = member.when(again, lambda _: add_strips(True, None)[0], sums)
+            part, writes = split, None
+            if tiling.warps_share_filters:
+                sums, bias_sums = _summed_over_warp(member, (sums, bias_sums))
+                part, lane = team.divide(split, team.WARP_SIZE)
+                writes = lane == 0
             values = epilogue.finish_unless_split(member, sums)
-            filter.at(split * problem.filter.size).write(_filter_box(tiling, own), values)
+            filter.at(part * problem.filter.size).write(filter_box, values, writes)
+            cotangent.write_bias_sums(filter_box, part, bias_sums, writes)
 
         member.when(thread < tiling.threads, walk, None)
 
-    parts_shape = tiling.splits, problem.filter.size
-    (parts,) = team.launch(
-        body,
-        tiling.policy,
-        target,
-        name="conv_rolling_gradient",
-        inputs={"data": data, "result": cotangent},
-        outputs={"filter": jax.ShapeDtypeStruct(parts_shape, epilogue.stored_type)},
+    inputs = {"data": data, "result": cotangent}
+    parts_shape = epilogue.splits, problem.filter.size
+    outputs = {"filter": jax.ShapeDtypeStruct(parts_shape, epilogue.stored_type)}
+    if slopes:
+        inputs["slopes"] = slopes.values
+        outputs |= slopes.outputs(epilogue.splits, problem.channel_sums(problem.result).size, dtype)
+    parts, *others = team.launch(
+        body, tiling.policy, target, name="conv_rolling_gradient", inputs=inputs, outputs=outputs
     )
-    return add_up(parts, epilogue, target)
+    return [add_up(parts, epilogue, target), *with_bias_added_up(others, target)]

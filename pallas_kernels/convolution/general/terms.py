@@ -1,6 +1,7 @@
 """Which registers a thread multiplies: a table for each axis, and the product of those tables."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -63,3 +64,16 @@ def access_width(counts: Sequence[int], operand: Operand) -> int:
         if counts[axis] < operand.shape[axis]:
             break
     return team.access_width(contiguous, operand.dtype.itemsize)
+
+
+def aligned_pieces(offsets: Shape, alignment: int) -> dict[int, Shape]:
+    """The fewest aligned accesses that hold these offsets, each as narrow as it can be.
+
+    For each width, it gives all the offsets that the accesses of that width hold.
+    """
+    pieces: dict[int, Shape] = {}
+    for _, group in itertools.groupby(offsets, lambda offset: offset // alignment):
+        first, last = (held := list(group))[0], held[-1]
+        width = 1 << (first ^ last).bit_length()
+        pieces[width] = *pieces.get(width, ()), *range(first & -width, (first & -width) + width)
+    return pieces

@@ -171,10 +171,30 @@ class RollingTiling(_Tiles):
         return self.problem.spatial[0]
 
     @property
+    def warps_share_filters(self) -> bool:
+        """Whether each warp adds up its threads' parts of a gradient."""
+        return self.problem.is_planar and self.splits % team.WARP_SIZE == 0
+
+    @property
     def epilogue(self) -> Epilogue:
         if self.splits:
-            return Epilogue(self.problem.sum_type, self.problem.filter.dtype, self.splits)
+            parts = self.splits // team.WARP_SIZE if self.warps_share_filters else self.splits
+            return Epilogue(self.problem.sum_type, self.problem.filter.dtype, parts)
         return Epilogue(self.problem.sum_type, self.problem.result.dtype)
+
+    def _alignment(self, a: int, operand: Operand, distance: int) -> int:
+        """The elements in an access along axis `a`, by threads that start this far apart."""
+        if not self.problem.is_planar or a != self.problem.spatial[-1] or self.cuts[a].step > 1:
+            return 1
+        return team.access_width(math.gcd(distance, operand.shape[a]), operand.dtype.itemsize)
+
+    def result_alignment(self, a: int) -> int:
+        return self._alignment(a, self.problem.result, self.cuts[a].run)
+
+    def data_alignment(self, a: int) -> int:
+        axis = self.problem.axes[a]
+        distance = 1 if axis.repeats_data else self.cuts[a].run * axis.stride // axis.spread
+        return self._alignment(a, self.problem.data, distance)
 
     @functools.cached_property
     def index_type(self) -> np.dtype:

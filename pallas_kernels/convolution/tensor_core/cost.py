@@ -4,6 +4,7 @@ import dataclasses
 import math
 
 from pallas_kernels import team
+from pallas_kernels.convolution.tensor_core.editing import EDITED_ROWS, EDITORS
 from pallas_kernels.convolution.tensor_core.problem import SUM_ROWS, SUM_TYPE
 from pallas_kernels.convolution.tensor_core.tiling import RUN, ForwardTiling, GradientTiling, Tiling
 from pallas_kernels.team import ROW_BYTES
@@ -48,6 +49,8 @@ class Constants:
     least_tile_cycles: float = 200.0
     sum_store_cycles: float = 1.0  # For each byte in a row of the sums.
     add_up_efficiency: float = 0.6176  # Of memory, in the launch that adds the splits' sums.
+    edit_cycles: float = 200.0  # To apply an activation's slopes to a stage,
+    edit_round_cycles: float = 400.0  # and more for each round of rows in each box.
 
 
 FITTED = Constants()
@@ -68,7 +71,8 @@ def _memory_bytes(tiling: Tiling) -> float:
     read = len(tiling.schedule.data_phases) / math.prod(axis.stride for axis in problem.axes)
     result_type = problem.dtype if problem.role == "w" else problem.result_type
     data = read * math.prod(problem.data_shape) * problem.dtype.itemsize
-    return data + math.prod(problem.result_shape) * result_type.itemsize
+    trips = 3 if problem.has_slopes else 1
+    return data + trips * math.prod(problem.result_shape) * result_type.itemsize
 
 
 def _misses_l2(tiling: Tiling) -> bool:
@@ -135,7 +139,7 @@ def _gradient_products(tiling: GradientTiling, c: Constants) -> float:
 def _gradient(tiling: GradientTiling, c: Constants) -> float:
     problem, policy, device = tiling.problem, tiling.policy, tiling.device
     data_rows = len(tiling.jobs.boxes[0]) * math.prod(tiling.box)
-    cotangent_rows = tiling.cotangent_boxes * math.prod(tiling.tile)
+    cotangent_rows = tiling.data_start // ROW_BYTES
     computing = c.tile_cycles + tiling.warpgroups * _gradient_products(tiling, c)
     computing += c.contention_cycles * (data_rows + cotangent_rows)
     copying = data_rows * _row_cycles(tiling, problem.pixel * problem.dtype.itemsize, c)
@@ -144,9 +148,14 @@ def _gradient(tiling: GradientTiling, c: Constants) -> float:
         latency = c.lap_memory_latencies * device.memory_latency
     else:
         latency = c.lap_l2_latencies * device.l2_latency
-    # A stage is loaded, multiplied, and released one product late.
-    lap = (latency + copying + 2 * computing) / policy.scratch["ring"].shape[0]
-    tile = overlapped(computing, copying, lap, c.least_tile_cycles, sharpness=c.gradient_sharpness)
+    editing = 0.0
+    if problem.has_slopes:
+        rounds = team.ceil_div(math.prod(tiling.tile), EDITORS * EDITED_ROWS)
+        editing = c.edit_cycles + c.edit_round_cycles * rounds * tiling.cotangent_boxes
+    # A stage is loaded, edited, multiplied, and released one product late.
+    lap = (latency + copying + editing + 2 * computing) / policy.scratch["ring"].shape[0]
+    limits = computing, copying, editing, lap, c.least_tile_cycles
+    tile = overlapped(*limits, sharpness=c.gradient_sharpness)
 
     waves = team.ceil_div(policy.league_size, device.sm_count)
     turns = waves * team.ceil_div(tiling.tiles, tiling.splits)

@@ -7,17 +7,20 @@ that fall in the halo are computed and dropped. The sums leave through shared me
 """
 
 import dataclasses
+import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from pallas_kernels import team
+from pallas_kernels.activation import Activation
 from pallas_kernels.convolution.tensor_core.problem import SUM_ROWS, SUM_TYPE, WARP_ROWS
 from pallas_kernels.convolution.tensor_core.tiling import ForwardTiling, consecutive_runs
+from pallas_kernels.epilogue import Epilogue
 from pallas_kernels.team import (
     ROW_BYTES,
     WARPGROUP_WARPS,
@@ -29,6 +32,7 @@ from pallas_kernels.team import (
 )
 
 GROUP_BYTES = SUM_ROWS * ROW_BYTES  # One warpgroup's weights at a tap.
+PIECE = 32  # The sums that a thread finishes at a time.
 ZERO = np.int32(0)  # Gives a loop's state its type.
 
 
@@ -38,6 +42,7 @@ class _Team:
     member: HopperMember
     data: Ring
     weights: Ring
+    epilogue: Epilogue
 
     def _for_each_tile(
         self, body: Callable[..., Any], state: Any, only_first: bool = False
@@ -167,9 +172,18 @@ class _Team:
         return member.take(pair, [i // 2 % 2 for i in range(self.tiling.columns // 2)])
 
     def _store(
-        self, result: Buffer, values: Value, warp: Value, corner: list[Value], phase: Value
-    ) -> None:
-        """`corner` ends with the first channel. float32 takes two rounds, of two warps each."""
+        self,
+        result: Buffer,
+        write: Callable[[Value, Value], Value],
+        state: Value,
+        warp: Value,
+        corner: list[Value],
+        phase: Value,
+    ) -> Value:
+        """Has each warp do state = write(address, state), and copies those rows to the result.
+
+        `corner` ends with the first channel. float32 takes two rounds, of two warps each.
+        """
         tiling, member = self.tiling, self.member
         warpgroup, warp = team.divide(warp, WARPGROUP_WARPS)
         rows = member.address("results") + warpgroup * (tiling.columns * ROW_BYTES)
@@ -186,16 +200,36 @@ class _Team:
 
             member.finish_stores()
             member.meet(1 + warpgroup, 1)
-            member.when(
-                (WARP_ROWS * warp >= first) & (WARP_ROWS * warp < first + width),
-                lambda _: member.store_transposed(values, rows, result.dtype),
-                None,
-            )
+            if width == SUM_ROWS:
+                state = write(rows, state)
+            else:
+                is_own = (WARP_ROWS * warp >= first) & (WARP_ROWS * warp < first + width)
+                state = member.when(is_own, functools.partial(write, rows), state)
             member.publish_shared()
             member.meet(1 + warpgroup, 1)
             member.loop(warp, math.prod(lines), WARPGROUP_WARPS, store_line, None)
+        return state
 
-    def compute(self, warp: Value, result: Buffer, bias: Buffer | None) -> None:
+    def _write_first(self, biases: Value, address: Value, values: list[Value]) -> list[Value]:
+        """Finishes the sums, which are values[0]. Writes the first results, and returns the rest.
+
+        It goes piece by piece, so that a slope can take the register of its sum.
+        """
+        member, sums, pieces = self.member, values[0], []
+        for start in range(0, len(sums), PIECE):
+            part = functools.partial(member.slice, start=start, size=min(PIECE, len(sums) - start))
+            own_biases = None if biases is None else part(biases)
+            first, *rest = self.epilogue.results(member, part(sums), own_biases)
+            at = address + 2 * start * ROW_BYTES
+            member.store_transposed(first, at, self.epilogue.result_type)
+            pieces.append(rest or [part(sums)])
+        return [functools.reduce(member.concatenate, each) for each in zip(*pieces, strict=True)]
+
+    def _write_later(self, address: Value, values: Value) -> Value:
+        self.member.store_transposed(values, address, self.epilogue.result_type)
+        return values
+
+    def compute(self, warp: Value, results: Sequence[Buffer], bias: Buffer | None) -> None:
         tiling, warpgroup = self.tiling, team.divide(warp, WARPGROUP_WARPS)[0]
 
         def compute_tile(corner: list[Value], channel: Value, phase: Value, turns: Any) -> Any:
@@ -205,8 +239,11 @@ class _Team:
                 corner = [corner[0] + warpgroup * tiling.tile[0], *corner[1:]]
             biases = bias and self._bias(bias, channel)  # They arrive while the sums are made.
             sums, turns = self._sum(warpgroup, phase, turns)
-            values = tiling.epilogue.finish(self.member, sums, biases)
-            self._store(result, values, warp, [*corner, channel], phase)
+            place, (first, *later) = (warp, [*corner, channel], phase), results
+            write = functools.partial(self._write_first, biases)
+            rest = self._store(first, write, [sums] * max(len(later), 1), *place)
+            for result, values in zip(later, rest, strict=False):
+                self._store(result, self._write_later, values, *place)
             return turns
 
         self._for_each_tile(compute_tile, (ZERO, ZERO))
@@ -219,37 +256,39 @@ def convolve(
     data: jax.Array,
     weights: jax.Array,
     bias: jax.Array | None = None,
-) -> jax.Array:
+    activation: Activation | None = None,
+) -> list[jax.Array]:
     """The weights are those of the layer before it was reversed, if the problem reverses them."""
-    problem = tiling.problem
+    problem, epilogue = tiling.problem, tiling.epilogue.activated(activation)
 
     def body(
         member: HopperMember,
         data: Buffer,
         weights: Buffer,
-        result: Buffer,
         bias: Buffer | None = None,
+        **results: Buffer,
     ) -> None:
         names = "data_ring", "weights_ring"
         resident = ["weights_ring"] if tiling.keeps_weights else []
         rings = team.open_rings(member, tiling.warpgroups, *names, resident=resident)
-        this = _Team(tiling, member, *rings)
+        this = _Team(tiling, member, rings[0], rings[1], epilogue)
         warp, loader = member.warp_rank(), tiling.warpgroups * WARPGROUP_WARPS
         member.when(warp == loader, lambda _: this.load_data(data), None)
         member.when(warp == loader + 1, lambda _: this.load_weights(weights), None)
-        member.when(warp < loader, lambda _: this.compute(warp, result, bias), None)
+        member.when(warp < loader, lambda _: this.compute(warp, [*results.values()], bias), None)
 
     inputs = {
         "data": problem.pad_data(data),
         "weights": weights if problem.reverses_weights else problem.pad_weights(weights),
     }
-    (result,) = team.launch(
+    result = jax.ShapeDtypeStruct(problem.result_shape, problem.result_type)
+    results = team.launch(
         body,
         tiling.policy,
         target,
         name="conv_dense",
         inputs=inputs if bias is None else {**inputs, "bias": bias},
-        outputs={"result": jax.ShapeDtypeStruct(problem.result_shape, problem.result_type)},
+        outputs=dict.fromkeys(epilogue.result_names, result),
         tensor_cores=True,
     )
-    return result[..., : problem.layer_outputs]
+    return [each[..., : problem.layer_outputs] for each in results]

@@ -39,6 +39,7 @@ class Problem:
     layer_outputs: int
     dtype: np.dtype  # Of both operands.
     result_type: np.dtype
+    has_slopes: bool = False  # For "w": an activation's, beside the cotangent.
 
     @property
     def row(self) -> int:

@@ -259,14 +259,22 @@ class GradientTiling(Tiling):
         return math.prod(self.tile) * ROW_BYTES
 
     @property
+    def slopes_start(self) -> int:
+        """A stage holds the boxes of the cotangent, any of its slopes, and those of the data."""
+        return self.cotangent_boxes * self.cotangent_bytes
+
+    @property
+    def data_start(self) -> int:
+        return self.slopes_start * (1 + self.problem.has_slopes)
+
+    @property
     def data_bytes(self) -> int:
         """From one box to the next."""
         return _stage_bytes(math.prod(self.box))
 
     @property
     def loaded_bytes(self) -> int:
-        data = len(self.jobs.boxes[0]) * self.box_bytes
-        return data + self.cotangent_boxes * self.cotangent_bytes
+        return self.data_start + len(self.jobs.boxes[0]) * self.box_bytes
 
     @property
     def block_distance(self) -> int:
@@ -284,8 +292,7 @@ class GradientTiling(Tiling):
 
     @functools.cached_property
     def policy(self) -> team.TeamPolicy:
-        stage = self.cotangent_boxes * self.cotangent_bytes
-        stage += len(self.jobs.boxes[0]) * self.data_bytes
+        stage = self.data_start + len(self.jobs.boxes[0]) * self.data_bytes
         stages = min(max((self.device.max_shared_bytes - KIB) // stage, 3), MOST_STAGES)
         sums = self.warpgroups * SUM_ROWS * self.columns * self.parts_type.itemsize
         stage = max(stage, team.round_up(team.ceil_div(sums, stages), KIB))  # They leave by it.

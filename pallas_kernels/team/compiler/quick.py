@@ -1,6 +1,6 @@
-"""A member's `rsqrt` and `reciprocal`, for routines that are written in plain JAX.
+"""A member's `rsqrt`, `reciprocal` and `power_of_two`, for routines that are written in plain JAX.
 
-Neither has a branch for special values, so a caller must scale its numbers first.
+None has a branch for special values, so a caller must scale its numbers first.
 """
 
 from collections.abc import Callable
@@ -25,3 +25,4 @@ def _define(method: str, exact: Callable[[jax.Array], jax.Array]) -> Callable[..
 
 rsqrt = _define("rsqrt", lax.rsqrt)
 reciprocal = _define("reciprocal", lax.reciprocal)
+power_of_two = _define("power_of_two", lax.exp2)

@@ -151,6 +151,13 @@ class InterpretedWarp(HopperMember, LockstepMember):
     def address(self, name: str) -> Value:
         return self.shared.addresses[name]
 
+    def typed(self, name: str, dtype: np.dtype) -> Buffer:
+        ref = self.scratch[name].ref.view(dtype)
+        return Buffer(name, ref.size, dtype, ref)
+
+    def round_to_tf32(self, x: Value) -> Value:
+        return memory.round_to_tf32(np.array(x))
+
     def look_up(self, numbers: Sequence[int], index: Value) -> Value:
         assert 0 <= index < len(numbers), f"a table of {len(numbers)} has no entry {index}"
         return numbers[index]
@@ -179,16 +186,17 @@ class InterpretedWarp(HopperMember, LockstepMember):
         if buffer.dtype == np.float32:
             room = self.scratch[f"{buffer.name}_maps"]
             assert room.size == len(views) * MAP_BYTES, f"{room.name} is for another count of views"
+            return Source(buffer, views, rounding_maps=0)
         return Source(buffer, views)
 
     def load_box(
         self, source: Source, which: Value, corner: Sequence[Value], address: Value, barrier: Value
     ) -> None:
-        buffer, views, _ = source
+        buffer, views, rounding_maps = source
         indices, inside = memory.box_indices(buffer, views[which], corner)
         rows = self.shared.rows(int(address), len(indices), buffer.dtype)
         rows[:] = np.where(inside, buffer.ref[indices * inside], 0)
-        if buffer.dtype == np.float32:
+        if rounding_maps is not None:
             rows[:] = memory.round_to_tf32(rows)
         self.barriers.count(int(barrier), awaited_bytes=-rows.nbytes)
 

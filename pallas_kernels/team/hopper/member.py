@@ -24,7 +24,7 @@ class Source(NamedTuple):
 
     buffer: Buffer
     views: Sequence[View]
-    own_maps: Value = None  # Their address in global memory, if the launch's maps don't serve.
+    rounding_maps: Value = None  # Their address in global memory, if float32 arrives as TF32.
 
 
 def source_scratch(dtype: np.dtype, **view_counts: int) -> dict[str, Scratch]:
@@ -46,6 +46,14 @@ class HopperMember(Member):
     @abc.abstractmethod
     def address(self, name: str) -> Value:
         """Of a scratch buffer. It is a multiple of 1024."""
+
+    @abc.abstractmethod
+    def typed(self, name: str, dtype: np.dtype) -> Buffer:
+        """A scratch buffer of bytes as one of this type, for ordinary loads and stores."""
+
+    @abc.abstractmethod
+    def round_to_tf32(self, x: Value) -> Value:
+        """To nearest, as TMA does."""
 
     @abc.abstractmethod
     def look_up(self, numbers: Sequence[int], index: Value) -> Value:
@@ -77,7 +85,10 @@ class HopperMember(Member):
 
     @abc.abstractmethod
     def open_source(self, buffer: Buffer, views: Sequence[View]) -> Source:
-        """Once for each buffer, by the warp that will load it. float32 arrives rounded to TF32."""
+        """Once for each buffer, by the warp that will load it. float32 arrives rounded to TF32.
+
+        A plain `Source(buffer, views)` keeps every bit.
+        """
 
     @abc.abstractmethod
     def load_box(

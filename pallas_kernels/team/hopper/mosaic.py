@@ -76,6 +76,15 @@ class MosaicHopperMember(HopperMember, mosaic.MosaicMember):
         scratch = [self.scratch[name]]
         return in_each_thread(lambda base: [[base]], results=[_WORD], writes=scratch)[0]
 
+    def typed(self, name: str, dtype: np.dtype) -> Buffer:
+        buffer = self.scratch[name]
+        return dataclasses.replace(buffer, size=buffer.size // dtype.itemsize, dtype=dtype)
+
+    def round_to_tf32(self, x: Value) -> Value:
+        return in_each_thread(
+            lambda xs: [list(map(hopper_ptx.round_to_tf32, xs))], x, results=[(len(x), x.dtype)]
+        )[0]
+
     def look_up(self, numbers: Sequence[int], index: Value) -> Value:
         if isinstance(index, int):
             return numbers[index]
@@ -114,25 +123,25 @@ class MosaicHopperMember(HopperMember, mosaic.MosaicMember):
         # Mosaic makes no map of that type, and its own are read-only, so each team edits a copy.
         room = self.scratch[f"{buffer.name}_maps"]
         (base,) = in_each_thread(lambda base: [[base]], results=[_ADDRESS], writes=[room])
-        own_maps = base + room.start
+        rounding_maps = base + room.start
         in_each_thread(
             lambda maps, target: hopper_ptx.copy_maps_as_tf32(maps, *target),
-            own_maps,
+            rounding_maps,
             reads=[buffer],
             locate=functools.partial(_tensor_maps, views),
         )
-        return Source(buffer, views, own_maps)
+        return Source(buffer, views, rounding_maps)
 
     def load_box(
         self, source: Source, which: Value, corner: Sequence[Value], address: Value, barrier: Value
     ) -> None:
-        (buffer, views, own_maps), operands = source, (address, barrier, *corner)
-        if own_maps is None:
+        (buffer, views, rounding_maps), operands = source, (address, barrier, *corner)
+        if rounding_maps is None:
             _copy(hopper_ptx.load_box, views, which, *operands, reads=[buffer])
             return
         in_each_thread(
             lambda *words: hopper_ptx.load_box(*(word for (word,) in words)),
-            own_maps + which * MAP_BYTES,
+            rounding_maps + which * MAP_BYTES,
             *mosaic.as_words(operands),
         )
 

@@ -44,6 +44,10 @@ def look_up(numbers: Sequence[int], index: ir.Value) -> ir.Value:
     return inline("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", [entry, index], [index.type])[0]
 
 
+def round_to_tf32(x: ir.Value) -> ir.Value:
+    return inline("cvt.rn.tf32.f32 $0, $1;", [x], [x.type], pure=True)[0]
+
+
 def create_barrier(barrier: ir.Value, arrivals: int) -> None:
     inline(f"mbarrier.init.shared.b64 [$0], {arrivals};", [barrier])
 

@@ -1,9 +1,11 @@
 """A ring of stages in shared memory, which one warp fills ahead of the warpgroups that read it.
 
-Both sides count their own turns. Each stage has a barrier for "full" and one for "empty".
+Each side counts its own turns. Each stage has a barrier for "full" and one for "empty". Some warps
+may edit each stage on its way to the readers, and a third barrier is for "edited".
 """
 
 import dataclasses
+import itertools
 from collections.abc import Collection, Mapping
 
 import numpy as np
@@ -15,6 +17,7 @@ from pallas_kernels.team.scratch import Scratch
 from pallas_kernels.team.values import Value
 
 BARRIER_BYTES = 8
+FULL, EMPTY, EDITED, STAGE_BARRIER_BYTES = range(0, 4 * BARRIER_BYTES, BARRIER_BYTES)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,30 +28,41 @@ class Ring:
     stages: int
     stage_bytes: int
     resident: bool  # It is filled once, and read over and over.
+    editors: int  # Warps. They release each stage too.
 
-    def _barriers(self, stage: Value) -> tuple[Value, Value]:
-        full = self.barriers + stage * (2 * BARRIER_BYTES)
-        return full, full + BARRIER_BYTES
+    def _barrier(self, stage: Value, kind: int) -> Value:
+        return self.barriers + stage * STAGE_BARRIER_BYTES + kind
 
     def create(self, warpgroups: int) -> None:
-        for stage in range(self.stages):
-            full, empty = self._barriers(stage)
-            self.member.create_barrier(full, 1)
-            self.member.create_barrier(empty, warpgroups * WARPGROUP_WARPS)
+        arrivals = {FULL: 1, EMPTY: warpgroups * WARPGROUP_WARPS + self.editors}
+        arrivals |= {EDITED: self.editors} if self.editors else {}
+        for stage, (kind, count) in itertools.product(range(self.stages), arrivals.items()):
+            self.member.create_barrier(self._barrier(stage, kind), count)
 
     def fill(self, turn: Value, count: int) -> tuple[Value, Value]:
         """Waits for a free stage. Returns its address, and the barrier for `count` bytes."""
         lap, stage = divide(turn, self.stages)
-        full, empty = self._barriers(stage)
-        self.member.wait(empty, (lap + 1) & 1)
-        self.member.expect_bytes(full, count)
-        return self.memory + stage * self.stage_bytes, full
+        self.member.wait(self._barrier(stage, EMPTY), (lap + 1) & 1)
+        self.member.expect_bytes(self._barrier(stage, FULL), count)
+        return self.memory + stage * self.stage_bytes, self._barrier(stage, FULL)
+
+    def _wait(self, turn: Value, *kinds: int) -> Value:
+        lap, stage = divide(turn, self.stages)
+        for kind in kinds:
+            self.member.wait(self._barrier(stage, kind), 0 if self.resident else lap & 1)
+        return self.memory + stage * self.stage_bytes
+
+    def start_edit(self, turn: Value) -> Value:
+        """Waits for a full stage, and returns its address."""
+        return self._wait(turn, FULL)
+
+    def finish_edit(self, turn: Value) -> None:
+        self.fence_loads()
+        self.member.arrive(self._barrier(divide(turn, self.stages)[1], EDITED), np.True_)
 
     def read(self, turn: Value) -> Value:
-        """Waits for a full stage, and returns its address."""
-        lap, stage = divide(turn, self.stages)
-        self.member.wait(self._barriers(stage)[0], 0 if self.resident else lap & 1)
-        return self.memory + stage * self.stage_bytes
+        """Waits for a stage that is full and edited, and returns its address."""
+        return self._wait(turn, FULL, *[EDITED] * bool(self.editors))
 
     def fence_loads(self) -> None:
         """A warp that read a stage with ordinary loads needs this before it releases the stage."""
@@ -58,26 +72,30 @@ class Ring:
     def release(self, turn: Value, mask: Value) -> None:
         """Where the mask is on. A stage is free once every reading warp has released it."""
         if not self.resident:
-            self.member.arrive(self._barriers(divide(turn, self.stages)[1])[1], mask)
+            self.member.arrive(self._barrier(divide(turn, self.stages)[1], EMPTY), mask)
 
 
 def ring_scratch(rings: Mapping[str, tuple[int, int]], **others: Scratch) -> dict[str, Scratch]:
     """A policy's scratch, given each ring's stages and a stage's bytes. Barriers add 1 KiB."""
     stages = sum(count for count, _ in rings.values())
     memory = {name: Scratch(shape, np.int8) for name, shape in rings.items()}
-    return {**memory, **others, "barriers": Scratch((stages, 2 * BARRIER_BYTES), np.int8)}
+    return {**memory, **others, "barriers": Scratch((stages, STAGE_BARRIER_BYTES), np.int8)}
 
 
 def open_rings(
-    member: HopperMember, warpgroups: int, *names: str, resident: Collection[str] = ()
+    member: HopperMember,
+    warpgroups: int,
+    *names: str,
+    resident: Collection[str] = (),
+    editors: int = 0,
 ) -> list[Ring]:
     """These rings of `ring_scratch`, for this many readers. All threads must call it."""
     rings, barriers = [], member.address("barriers")
     for name in names:
         stages, stage_bytes = member.policy.scratch[name].shape
         memory = member.address(name)
-        rings.append(Ring(member, memory, barriers, stages, stage_bytes, name in resident))
-        barriers += 2 * BARRIER_BYTES * stages
+        rings.append(Ring(member, memory, barriers, stages, stage_bytes, name in resident, editors))
+        barriers += STAGE_BARRIER_BYTES * stages
 
     def create(_: None) -> None:
         for ring in rings:

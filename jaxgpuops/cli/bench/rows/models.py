@@ -1,0 +1,128 @@
+"""The benchmark's rows for the training steps of whole blocks, beside the same in stock JAX."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import jaxgpuops as jgo
+from jaxgpuops.cli.bench.rows.convnext import Parameters, training_step
+from jaxgpuops.cli.bench.rows.layers import causal_by_slices, document_ids
+from jaxgpuops.cli.bench.rows.row import Function, Row, by, normal, relative_error
+
+
+def _parameters(shapes: Mapping[str, tuple[int, ...]]) -> Parameters:
+    """Each has its outputs first, and is scaled by its inputs."""
+    return {
+        name: normal(shape, "float32", seed) / math.prod(shape[1:]) ** 0.5
+        for seed, (name, shape) in enumerate(shapes.items(), 1)
+    }
+
+
+def _row(name: str, ours: Function, stock: Function, x: jax.Array, *others: Any) -> Row:
+    return Row(
+        f"{name} {by(x.shape)} {x.dtype}, training step",
+        ours,
+        [x, *others],
+        lambda result: relative_error(result[0], jax.jit(stock)(x, *others)[0]),
+        bytes_moved=2 * x.nbytes,
+        peers={"stock JAX": stock},
+        tf32=True,
+    )
+
+
+def _mamba_block(convolution: Function, p: Parameters, x: jax.Array, ids: jax.Array) -> jax.Array:
+    """A gated, short convolution between projections. It leaves out the selective scan."""
+    u, gate = x @ p["in"].T, x @ p["gate"].T
+    u = convolution(u, p["filter"], p["bias"], activation=jax.nn.silu, segment_ids=ids)
+    return x + (u * jax.nn.silu(gate)) @ p["out"].T
+
+
+def mamba_row(shape: tuple[int, int, int], dtype: str) -> Row:
+    width, inner = shape[-1], 2 * shape[-1]
+    shapes = {"in": (inner, width), "gate": (inner, width), "out": (width, inner)}
+    parameters = _parameters({**shapes, "filter": (inner, 4, 1), "bias": (inner,)})
+    ours, stock = (
+        functools.partial(training_step, functools.partial(_mamba_block, convolution))
+        for convolution in (jgo.causal_conv, causal_by_slices)
+    )
+    return _row(
+        "Mamba-style block", ours, stock, normal(shape, dtype), parameters, document_ids(*shape[:2])
+    )
+
+
+def _mobilenet_block(p: Parameters, x: jax.Array) -> jax.Array:
+    """MobileNetV2's inverted residual, with a scale and a shift where that has batch norm."""
+
+    def layer(name: str, x: jax.Array) -> jax.Array:
+        groups = x.shape[1] // p[name].shape[1]
+        y = lax.conv_general_dilated(x, p[name], (1, 1), "SAME", feature_group_count=groups)
+        return y * p[f"{name} scale"][None] + p[f"{name} shift"][None]
+
+    expanded = jax.nn.relu6(layer("expand", x))
+    return x + layer("project", jax.nn.relu6(layer("depthwise", expanded)))
+
+
+def mobilenet_row(shape: tuple[int, ...], dtype: str) -> Row:
+    width, inner = shape[1], 6 * shape[1]
+    shapes: dict[str, tuple[int, ...]] = {
+        "expand": (inner, width, 1, 1),
+        "depthwise": (inner, 1, 3, 3),
+        "project": (width, inner, 1, 1),
+    }
+    shapes |= {
+        f"{k} {part}": (s[0], 1, 1) for k, s in shapes.items() for part in ("scale", "shift")
+    }
+    step = functools.partial(training_step, _mobilenet_block)
+    return _row(
+        "NCHW MobileNet block",
+        jgo.accelerate(step),
+        step,
+        normal(shape, dtype),
+        _parameters(shapes),
+    )
+
+
+def _layer_by_lax(x: jax.Array, w: jax.Array, bias: jax.Array) -> jax.Array:
+    y = lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "OHWI", "NHWC"))
+    return jax.nn.silu(y + bias[None, None, None])
+
+
+def _unet(layer: Function, p: Parameters, x: jax.Array) -> jax.Array:
+    """Two layers at each level, down by a mean and up by repeating, with one skip connection."""
+
+    def level(name: str, x: jax.Array) -> jax.Array:
+        for i in range(2):
+            x = layer(x, p[f"{name} {i}"], p[f"{name} {i} bias"])
+        return x
+
+    skip = level("down", x)
+    n, height, width, channels = skip.shape
+    low = level("low", skip.reshape(n, height // 2, 2, width // 2, 2, channels).mean((2, 4)))
+    return level("up", jnp.concatenate([skip, low.repeat(2, 1).repeat(2, 2)], -1))
+
+
+def unet_row(shape: tuple[int, ...], dtype: str) -> Row:
+    c, shapes = shape[-1], dict[str, tuple[int, ...]]()
+    for name, inputs, outputs in ("down", c, c), ("low", c, 2 * c), ("up", 3 * c, c):
+        for i, count in enumerate((inputs, outputs)):
+            shapes |= {f"{name} {i}": (outputs, 3, 3, count), f"{name} {i} bias": (outputs,)}
+    ours, stock = (
+        functools.partial(training_step, functools.partial(_unet, layer))
+        for layer in (
+            functools.partial(jgo.conv, padding="SAME", activation=jax.nn.silu),
+            _layer_by_lax,
+        )
+    )
+    return _row("U-Net", ours, stock, normal(shape, dtype), _parameters(shapes))
+
+
+def model_rows() -> Iterator[Row]:
+    yield mamba_row((16, 4096, 768), "bfloat16")
+    for dtype in "float32", "bfloat16":
+        yield mobilenet_row((128, 24, 56, 56), dtype)
+    yield unet_row((16, 256, 256, 64), "bfloat16")

@@ -1,0 +1,83 @@
+"""A causal convolution and its gradients in plain lax, tap by tap."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgpuops.convolution.activation.function import differentiably_through_slopes
+from jaxgpuops.convolution.causal import masks
+from jaxgpuops.convolution.causal.masks import Arrays
+from jaxgpuops.convolution.reference import sum_to
+from jaxgpuops.filtering.reference import unrolling
+from pallas_kernels.activation import Activation
+from pallas_kernels.convolution.causal.problem import Problem
+
+
+def _sums(problem: Problem, arrays: Arrays) -> jax.Array:
+    """Zero past the lengths."""
+    dtype, length, batch = problem.sum_type, problem.length, problem.batch
+    # With no state, taps that reach back further than the sequence is long all read zeros.
+    margin = problem.reach if "state" in arrays else min(problem.reach, length)
+    before = arrays.get("state", np.zeros(()))
+    parts = (before, margin), (arrays["x"], length)
+    data = jnp.concatenate(
+        [jnp.broadcast_to(x.astype(dtype), (*batch, n, problem.channels)) for x, n in parts], -2
+    )
+    is_live, w = masks.is_live(arrays), arrays["w"].astype(dtype)
+    numbers = masks.segment_numbers(arrays) if "segment_ids" in arrays else None
+
+    @jax.checkpoint  # A gradient would keep every tap's window.
+    def add_tap(sums: jax.Array, tap: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
+        (start, weights), wanted = tap, is_live
+        if numbers is not None:
+            padded = jnp.pad(numbers, [*[(0, 0)] * len(batch), (margin, 0)])
+            wanted &= lax.dynamic_slice_in_dim(padded, start, length, -1) == numbers
+        window = lax.dynamic_slice_in_dim(data, start, length, -2)
+        window = jnp.where(wanted[..., None], window, np.zeros((), dtype))
+        return sums + window * weights[..., None, :], None
+
+    starts = np.maximum(margin - problem.dilation * np.arange(problem.taps)[::-1], 0)
+    sums = jnp.zeros_like(data, shape=(*batch, length, problem.channels))
+    taps = starts, jnp.moveaxis(w, -1, 0)
+    sums, _ = lax.scan(add_tap, sums, taps, unroll=unrolling([problem.taps]))
+    if "bias" in arrays:
+        sums += arrays["bias"].astype(dtype)[..., None, :]
+    return masks.zero_past_lengths(sums, arrays)
+
+
+def convolve(
+    problem: Problem, arrays: Arrays, activation: Activation | None, returns_state: bool
+) -> list[jax.Array]:
+    y = _sums(problem, arrays)
+    y = masks.zero_past_lengths(activation.of_array(y)[0], arrays) if activation else y
+    results = [y.astype(problem.result_type)]
+    if returns_state:
+        state = masks.next_state(arrays, problem.reach)
+        results.append(jnp.broadcast_to(state, (*problem.batch, *state.shape[-2:])))
+    return results
+
+
+def gradients(
+    problem: Problem, arrays: Arrays, slope: Activation | None, wanted: Mapping[str, Any]
+) -> dict[str, jax.Array]:
+    """`arrays` include the "cotangent", and perhaps the "state_cotangent"."""
+    dtype, returns_state = problem.sum_type, "state_cotangent" in arrays
+
+    def linear(moved: Arrays) -> list[jax.Array]:
+        wide = Problem({**arrays, **moved}, problem.dilation, dtype)
+        return [x.astype(dtype) for x in convolve(wide, wide.arrays, None, returns_state)]
+
+    moved = {k: jnp.broadcast_to(arrays[k].astype(dtype), x.shape) for k, x in wanted.items()}
+    results, transpose = jax.vjp(linear, moved)
+    cotangents = [
+        jnp.broadcast_to(arrays[name].astype(dtype), x.shape)
+        for name, x in zip(("cotangent", "state_cotangent"), results, strict=False)
+    ]
+    if slope:
+        cotangents[0] = differentiably_through_slopes(cotangents[0], *slope.of_array(results[0]))
+    (found,) = transpose(cotangents)
+    return {name: sum_to(x.shape, found[name]).astype(x.dtype) for name, x in wanted.items()}

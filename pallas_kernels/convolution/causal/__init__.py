@@ -1,0 +1,1 @@
+"""Causal depthwise convolution of packed sequences, with a carried state."""

@@ -12,13 +12,18 @@ from pallas_kernels.convolution.general.candidates import can_roll_along
 from pallas_kernels.convolution.problem import Axis
 from pallas_kernels.filtering.problem import Window
 
+FEWEST_CHANNELS = 8  # With fewer, channels-last loads are narrow.
+
 
 def _is_filter(layer: Layer) -> bool:
     """Whether it goes to the filters' kernels, which suit one channel, and any count of taps."""
-    plain = all(
-        a.stride == a.dilation == a.spread == 1 and min(a.low, a.high) >= 0 for a in layer.axes
-    )
-    return plain and (layer.groups == 1 or not can_roll_along(layer.axes))
+    axes = layer.axes
+    if not all(a.stride == a.dilation == a.spread == 1 and min(a.low, a.high) >= 0 for a in axes):
+        return False
+    # Most products of so large a filter meet padding. Skipping those pays for the transpositions.
+    is_mostly_padding = any(2 * axis.size < 3 * axis.taps and axis.extended for axis in axes)
+    is_faster = layer.groups < FEWEST_CHANNELS or not is_mostly_padding
+    return layer.groups == 1 or (is_faster and not can_roll_along(axes))
 
 
 def takes(layer: Layer) -> bool:

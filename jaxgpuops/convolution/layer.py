@@ -8,6 +8,7 @@ Each pass computes one from the other two. The batches broadcast. Their last axi
 own, on which w has a size of one, and the others come from vmap.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -38,6 +39,19 @@ class Layer(NamedTuple):
             axis.size, axis.taps, axis.size, 1, axis.dilation, (axis.taps - 1) * axis.dilation
         )
         return self.axes == (causal,) and self.inputs == self.outputs == 1
+
+    @property
+    def is_channels_first_product(self) -> bool:
+        """Whether it is a matrix product for each sample, on data that lies channels first."""
+        is_pointwise = all(axis == Axis(axis.size, 1, axis.size) for axis in self.axes)
+        positions = math.prod(axis.size for axis in self.axes)
+        # The weights' gradient has a matrix for each sample, which must be smaller than its data.
+        return (
+            self.is_transposed
+            and is_pointwise
+            and self.groups == 1
+            and positions >= min(self.inputs, self.outputs)
+        )
 
     def core_shape(self, role: str) -> Shape:
         """The shape of "x", "w" or "y", less its batch."""

@@ -97,6 +97,13 @@ def _lax_convolution(layer: Layer, x: jax.Array, w: jax.Array) -> jax.Array:
         operands = [a[0] if a.shape[0] == 1 else a for a in (x, w)]
         inner = functools.partial(_lax_convolution, layer)
         return jax.vmap(inner, in_axes)(*operands) if 0 in in_axes else inner(*operands)[None]
+    if layer.is_channels_first_product:  # cuDNN would have the data transposed, and cuBLAS doesn't.
+        planes = jnp.moveaxis(x, -1, 1).reshape(x.shape[0], layer.inputs, -1)
+        matrices = jnp.broadcast_to(
+            w.reshape(1, -1, layer.inputs), (x.shape[0], layer.outputs, layer.inputs)
+        )
+        y = jnp.matmul(matrices, planes, precision=layer.precision)
+        return jnp.moveaxis(y.reshape(x.shape[0], layer.outputs, *x.shape[1:-1]), 1, -1)
     # Any of `stride` high paddings gives these outputs, and cuDNN wants the symmetric one.
     padding = [(a.low, min(max(a.low, a.high), a.high + a.stride - 1)) for a in layer.axes]
     channels_last = 0, x.ndim - 1, *range(1, x.ndim - 1)

@@ -31,6 +31,8 @@ def why_slower(job: Pass, device: team.Device) -> str | None:
         return None
     if width == 1:
         return None if job.activation else _why_slower_depthwise(job)
+    if layer.is_channels_first_product:
+        return "a matrix product needs no transposition of channels-first data, and our kernels do"
     if layer.groups == 1:
         problem = job.dense_problem() if team.Target(device).has_tensor_cores else None
         if problem and tensor_core.takes(problem):

@@ -28,7 +28,7 @@ def may_have_tf32(setting: Setting) -> bool:
 def may_be_cut(role: str, layer: Layer, dtype: np.dtype) -> bool:
     is_depthwise = layer.inputs * layer.outputs == 1
     allowed = dtype == np.float32 and lax.Precision.HIGHEST not in layer.precision
-    return role == "w" and allowed and not is_depthwise
+    return role == "w" and allowed and not (is_depthwise or layer.is_channels_first_product)
 
 
 def is_worth_copies(layer: Layer, arrays: Mapping[str, Any]) -> bool:

@@ -270,6 +270,15 @@ class Member(abc.ABC):
     def when(self, condition: Value, body: Callable[[State], State], state: State) -> State:
         """body(state) in the threads where `condition` holds, and state in the others."""
 
+    def either(
+        self,
+        condition: Value,
+        if_true: Callable[[State], State],
+        if_false: Callable[[State], State],
+        state: State,
+    ) -> State:
+        return self.when(jnp.logical_not(condition), if_false, self.when(condition, if_true, state))
+
     def loop(
         self,
         start: Value,

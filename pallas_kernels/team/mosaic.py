@@ -371,6 +371,15 @@ class MosaicMember(Member):
     def when(self, condition: Value, body: Callable[[State], State], state: State) -> State:
         return lax.cond(condition, body, lambda unchanged: unchanged, state)
 
+    def either(
+        self,
+        condition: Value,
+        if_true: Callable[[State], State],
+        if_false: Callable[[State], State],
+        state: State,
+    ) -> State:
+        return lax.cond(condition, if_true, if_false, state)
+
 
 @dataclasses.dataclass(kw_only=True)
 class _Tenant(MosaicMember):

@@ -1,10 +1,15 @@
 """The tensor-core kernels under random tilings, in Hopper's interpreter and on the GPU."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
 
+from jaxgpuops.convolution.activation.function import as_activation, with_slopes
 from pallas_kernels import team
+from pallas_kernels.convolution.slopes import Slopes
+from tests.support.causal_cases import bent, bent_by_numpy
 from tests.support.dense_cases import (
     ROLES,
     as_function,
@@ -20,7 +25,7 @@ from tests.support.helpers import assert_same, launches
 def interpreted(case, chosen):
     f, operands = as_function(case, chosen, interpret=True)
     with team.kernel_settings():
-        return np.asarray(f(*operands))
+        return jax.device_get(f(*operands))
 
 
 def on_the_gpu(case, chosen):
@@ -28,7 +33,7 @@ def on_the_gpu(case, chosen):
     with team.kernel_settings():
         lowered = jax.jit(f).lower(*operands)
         assert launches(lowered)[0]
-        return np.asarray(lowered.compile()(*operands))
+        return jax.device_get(lowered.compile()(*operands))
 
 
 @pytest.fixture(params=[interpreted, pytest.param(on_the_gpu, marks=[pytest.mark.gpu, on_hopper])])
@@ -140,3 +145,53 @@ def test_a_nan_reaches_only_the_taps_that_meet_it(seed, compute):
         if seed % 4 == 0 or any(chosen.tiling.overlaps):
             break
     assert_same(compute(case, chosen).astype(np.float32), expected.astype(np.float32))
+
+
+@pytest.mark.races
+@pytest.mark.quick("interpreted-0", "interpreted-5")
+@pytest.mark.parametrize("seed", range(24))
+def test_an_activation_and_its_slopes(seed, compute):
+    rng = np.random.default_rng([seed, 7])
+    case, sums = random_pass(rng, "yx"[seed % 2])
+    while not np.abs(sums).max() < 256:  # So that they are exact in any type.
+        case, sums = random_pass(rng, "yx"[seed % 2])
+    activation = as_activation(bent, np.dtype(np.float32), sums.dtype)
+    case = dataclasses.replace(case, activation=with_slopes(activation))
+    results = compute(case, random_plan(rng, case, 100))
+    for result, expected in zip(results, bent_by_numpy(np.float32(sums)), strict=True):
+        assert_same(result, expected.astype(sums.dtype))
+
+
+def with_slopes_of(case, cotangent, slopes):
+    return dataclasses.replace(
+        case, arrays={**case.arrays, "y": cotangent}, slopes=Slopes(slopes, True)
+    )
+
+
+@pytest.mark.races
+@pytest.mark.quick("interpreted-0", "interpreted-3")
+@pytest.mark.parametrize("seed", range(40))
+def test_a_weight_gradient_with_slopes(seed, compute):
+    rng = np.random.default_rng([seed, 8])
+    case, expected = random_pass(rng, "w")
+    products = case.arrays["y"]
+    slopes = np.where(products == 0, 0, rng.choice([-2, 1, 4], products.shape)).astype(
+        products.dtype
+    )
+    with np.errstate(invalid="ignore"):
+        case = with_slopes_of(case, products / slopes, slopes)  # NaN where a slope is zero.
+    weights, bias, stored = compute(case, random_plan(rng, case, 100))
+    assert_same(weights, expected)
+    assert_same(bias, products.reshape(-1, products.shape[-1]).sum(0, np.float32))
+    assert_same(stored, products)
+
+
+def test_tf32_rounds_the_products_with_slopes_to_nearest(compute):
+    layer = LAYERS["plain"]
+    x, y = positive_factors("w", layer)
+    y[0, 0, 0, 5], slopes = np.nan, y[::-1].copy()
+    case, expected = exact_pass("w", layer, x, y * slopes)
+    weights, bias, _ = compute(with_slopes_of(case, y, slopes))
+    assert np.isnan(weights[0, 5, 1, 1]).all()
+    assert abs(np.delete(weights / expected - 1, 5, 1).mean()) < 1e-4
+    np.testing.assert_allclose(bias, (y * slopes).sum((0, 1, 2)), 1e-6)

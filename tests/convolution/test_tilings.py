@@ -1,5 +1,6 @@
 """Every kernel under random tilings: the planner picks few of them for a problem this small."""
 
+import dataclasses
 import math
 
 import jax
@@ -16,6 +17,7 @@ from pallas_kernels.convolution.general.tiling import (
     rolling_step,
 )
 from pallas_kernels.convolution.problem import Axis
+from pallas_kernels.convolution.slopes import Slopes
 from tests.support.conv_oracle import long_layer, random_layer, spoil
 from tests.support.helpers import assert_same, whole_numbers
 
@@ -151,3 +153,71 @@ def test_rolling_weight_gradient(seed, target):
     tiling = rolling_tiling(rng, problem, int(rng.choice([1, 2, 5, 70])))
     result = jax.jit(lambda x, y: rolling.filter_gradient(tiling, target, x, y))(x, y)
     assert_same(result[0], expected.ravel())
+
+
+def planar_layer(rng, general):
+    """With rows that wide accesses divide, mostly."""
+    layer = random_layer(rng, general)
+    sizes = *layer.sizes[:-1], int(rng.choice([8, 12, 16, 24, 9]))
+    padding = (
+        *layer.padding[:-1],
+        (low := up_to(rng, 4), max((layer.taps[-1] - 1) * layer.dilation[-1] - low, 0)),
+    )
+    return dataclasses.replace(layer, groups=1, inputs=1, outputs=1, sizes=sizes, padding=padding)
+
+
+def planar_tiling(rng, problem, splits):
+    tiling, last = rolling_tiling(rng, problem, splits), problem.spatial[-1]
+    cut = Cut(int(rng.choice([2, 4, 8])) * problem.axes[last].spread)
+    return dataclasses.replace(tiling, cuts=(*tiling.cuts[:last], cut, *tiling.cuts[last + 1 :]))
+
+
+def has_outputs(layer):
+    return can_roll(layer) and len(layer.sizes) > 1 and 0 not in layer.y_shape
+
+
+@pytest.mark.quick("interpret-0", "interpret-1")
+@pytest.mark.parametrize("seed", range(16))
+def test_rolling_along_planes(seed, target):
+    rng = np.random.default_rng([seed, 5])
+    problem, operands, expected = forward_problem(*case(rng, has_outputs, planar_layer))
+    tiling = planar_tiling(rng, problem, 0)
+    result = jax.jit(lambda operands: rolling.convolve(tiling, target, operands))(operands)
+    assert_same(result[0], expected.ravel())
+
+
+@pytest.mark.quick("interpret-rolling-1", "interpret-planar-0", "interpret-direct-2")
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("kernel", ["rolling", "planar", "direct"])
+def test_weight_gradients_with_slopes(kernel, seed, target):
+    rng = np.random.default_rng([seed, 6])
+    draws = {
+        "rolling": [can_roll],
+        "planar": [has_outputs, planar_layer],
+        "direct": [lambda layer: max(layer.spread) == 1],
+    }
+    layer, axes, x, w, y, _ = case(rng, *draws[kernel])
+    slopes = whole_numbers(rng, y.shape, y.dtype)
+    products, y = y * slopes, np.where(slopes == 0, np.nan, y).astype(y.dtype)
+    if seed % 3 == 1:
+        spoil(rng, x)
+    problem, expected = gradient_problem(layer, axes, x, w, products, None)
+    problem = dataclasses.replace(problem, has_slopes=True)
+    if kernel == "direct":
+        tiling = direct_tiling(rng, problem.for_filter(), seed % 2 == 1)
+    else:
+        make = planar_tiling if kernel == "planar" else rolling_tiling
+        tiling = make(rng, problem, int(rng.choice([1, 3, 32, 64])))
+
+    @jax.jit
+    def gradients(x, y, slopes):
+        if kernel == "direct":
+            return direct.convolve(
+                tiling, target, {"data": x, "filter": y}, None, Slopes(slopes, True)
+            )
+        return rolling.filter_gradient(tiling, target, x, y, Slopes(slopes, True))
+
+    weights, bias, stored = gradients(x, y, slopes)
+    assert_same(weights, expected.ravel())
+    assert_same(bias, products.reshape(-1, y.shape[-1]).sum(0, np.float32))
+    assert_same(stored, products)

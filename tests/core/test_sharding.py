@@ -80,6 +80,11 @@ COMPOSITES = {
     "gradient_magnitude": lambda x, **how: jgo.ndimage.gaussian_gradient_magnitude(
         x, (0, 0, 0.25), mode="constant", cval=1, axes=(1, 2), **how
     ),
+    "causal fft": lambda x, **how: jnp.add(
+        *jgo.causal_conv(
+            x[:, :2, :2], DEPTHWISE, state=x[:, 2:, :2], return_state=True, method="fft", **how
+        )
+    ),
     "two groups": lambda x, **how: jgo.conv(
         x, IMAGES[:4, :2, :3], stride=2, padding=1, boundary="reflect", **how
     ),
@@ -119,6 +124,15 @@ SHARING = {
     "convolve": functools.partial(jgo.convolve, mode="same", boundary="mirror"),
     "fft": functools.partial(jgo.convolve, method="fft"),
     "conv": lambda x, p, **how: jgo.conv(x, p[None, :, None] * DEPTHWISE, padding="CAUSAL", **how),
+    "activation": lambda x, p, **how: jgo.conv(
+        x, p[None, :, None] * DEPTHWISE, p[:2], padding="SAME", activation=jax.nn.silu, **how
+    ),
+    "causal_conv": lambda x, p, **how: jgo.causal_conv(
+        x, p[None, :, None] * DEPTHWISE, p[:2], activation=jax.nn.silu, **how
+    ),
+    "channels first": lambda x, p, **how: jgo.conv_general_dilated(
+        x, p[None, None] * DEPTHWISE.mT, (1,), "SAME", feature_group_count=2, **how
+    ),
     "dense conv": lambda x, p, **how: jgo.conv(
         x, jnp.tile(p[None, :, None], (3, 1, 2)), p, padding=1, **how
     ),

@@ -17,7 +17,7 @@ def bent(z):
     return jax.nn.relu(z) * z + 1
 
 
-def _bent_by_numpy(z):
+def bent_by_numpy(z):
     return np.maximum(z, 0) * z + 1, 2 * np.maximum(z, 0)
 
 
@@ -75,7 +75,7 @@ class Case:
                     taps = np.flatnonzero(t - reach + shifts >= part.start)
                     places = t - reach + shifts[taps]
                     z, slope = (data[row, places] * w.T[taps]).sum(0) + bias, 1
-                    y[row, t], slope = _bent_by_numpy(z) if self.activated else (z, 1)
+                    y[row, t], slope = bent_by_numpy(z) if self.activated else (z, 1)
                     dz = g[row, t] * slope
                     back[row, places] += dz * w.T[taps]
                     dw.T[taps] += dz * data[row, places]

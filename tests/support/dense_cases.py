@@ -120,12 +120,15 @@ def random_plan(rng, case, choices):
 
 
 def as_function(case, chosen, interpret=False):
-    """A function that runs this plan, and its operands."""
+    """A function that runs this plan, and its operands. It returns a list if there are several."""
     known = {name: array for name, array in case.arrays.items() if name != case.role}
 
-    def f(first, second, bias=None):
+    def f(first, second, third=None):
         arrays = {**case.arrays, **dict(zip(known, (first, second), strict=True))}
-        traced = dataclasses.replace(case, arrays=arrays, bias=bias)
-        return traced.run(chosen, team.Target(chosen.tiling.device, interpret))[0]
+        more = {"slopes": case.slopes._replace(values=third)} if case.slopes else {"bias": third}
+        traced = dataclasses.replace(case, arrays=arrays, **more)
+        results = traced.run(chosen, team.Target(chosen.tiling.device, interpret))
+        return results if len(results) > 1 else results[0]
 
-    return f, [*known.values(), *([] if case.bias is None else [case.bias])]
+    third = case.slopes.values if case.slopes else case.bias
+    return f, [*known.values(), *([] if third is None else [third])]

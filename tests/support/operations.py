@@ -25,6 +25,21 @@ OPERATIONS = {
     ),
     "conv": lambda x, **how: jgo.conv(x, DEPTHWISE, TAPS[:2], padding="SAME", **how),
     "conv_transpose": lambda x, **how: jgo.conv_transpose(x, DEPTHWISE, padding=1, groups=2, **how),
+    "activation": lambda x, **how: jgo.conv(
+        x, DEPTHWISE, TAPS[:2], padding="SAME", activation=jax.nn.silu, **how
+    ),
+    "causal_conv": lambda x, **how: jnp.add(
+        *jgo.causal_conv(
+            x,
+            DEPTHWISE,
+            activation=jax.nn.silu,
+            segment_ids=(x[..., 0] > 0).astype(np.int32),
+            lengths=1 + (x[:, 0, 1] > 0).astype(np.int32),
+            state=x,
+            return_state=True,
+            **how,
+        )
+    ),
     "eigh": lambda x, **how: jgo.eigh(x, **how).eigenvectors,
     "expmh": jgo.expmh,
     "solve": lambda x, **how: jgo.linalg.solve(jnp.where(np.eye(2, dtype=bool), 9, x), x, **how),

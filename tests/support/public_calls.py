@@ -55,6 +55,17 @@ CALLS = {
     "correlate": _call(jgo.correlate, IMAGE, TAPS, mode="same", axes=[1, 0], boundary="reflect"),
     "convolve": _call(jgo.convolve, IMAGE, ROW, fill_value=1.5),
     "conv": _call(jgo.conv, X, W, BIAS, stride=2, padding=[(1, 2)]),
+    "conv, activated": _call(jgo.conv, X, DENSE, ROW, padding="SAME", activation=jnp.tanh),
+    "causal_conv": _call(
+        jgo.causal_conv,
+        X,
+        W,
+        BIAS,
+        activation=jnp.tanh,
+        segment_ids=np.int32([[0, 0, 1, 1, 1]] * 2),
+        lengths=LENGTHS[2:4],
+        state=_ROOTS,
+    ),
     "conv_transpose": _call(jgo.conv_transpose, X, W, BIAS, padding="SAME", groups=2),
     "conv_general_dilated": _call(
         jgo.conv_general_dilated,

@@ -9,8 +9,9 @@ weights and the bias, from a cotangent that has its slopes already.
 """
 
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -21,6 +22,7 @@ from pallas_kernels import team
 from pallas_kernels.activation import Activation, times_slopes
 from pallas_kernels.convolution.causal.problem import GradientTiling, policy_for
 from pallas_kernels.convolution.causal.sequence import Channels
+from pallas_kernels.convolution.causal.window import Inputs, Window
 from pallas_kernels.epilogue import Epilogue
 from pallas_kernels.partial_sums import add_up
 from pallas_kernels.team import Buffer, Member, Value
@@ -46,26 +48,24 @@ class _Strip:
         first = tile * (self.tiling.rows * self.own.problem.dilation) + self.phase
         return jnp.asarray(first, self.own.index_type)
 
-    def _read(self, tile: Value) -> tuple[Value, Value, Value]:
-        """A tile's data, its cotangent times the slopes, and the masks of their products."""
-        own, member, problem, tiling = self.own, self.own.member, self.own.problem, self.tiling
-        first, taps, masks = self._first_position(tile), tiling.chunk, None
-        first_input = first - (problem.taps - 1 - self.first_tap) * problem.dilation
-        is_live = own.positions(first, tiling.rows) < own.length
-        data = own.data(first_input, tiling.rows + taps - 1, problem.sum_type)
-        cotangent = own.read("cotangent", first, is_live, problem.sum_type)
-        if "segment_ids" in own.buffers:
-            masks = own.in_same_segment(*own.segments(first, first_input, taps))
-        if self.slope:
-            sums = member.add_products(self.first_sums, data, self.weights, self.terms, masks)
-            (slopes,) = self.slope.of_registers(member, sums)
-            cotangent = times_slopes(cotangent, slopes)
-        if "lengths" in own.buffers or problem.length % (tiling.rows * problem.dilation):
+    def _visit(self, tile: Value, f: Callable[..., Value], state: Value) -> Value:
+        """f(data, the cotangent times the slopes, the masks of their products, state)."""
+        own, member, tiling = self.own, self.own.member, self.tiling
+        first = self._first_position(tile)
+
+        def with_slopes(inputs: Inputs, state: Value) -> Value:
+            data, cotangent, masks, may_be_ragged = inputs
             if self.slope:
-                cotangent = team.select(own.each_channel(is_live), cotangent, 0)
-            is_live = member.take(is_live, np.arange(tiling.rows).repeat(taps).tolist())
-            masks = is_live if masks is None else masks & is_live
-        return data, cotangent, masks
+                sums = member.add_products(self.first_sums, data, self.weights, self.terms, masks)
+                cotangent = times_slopes(cotangent, *self.slope.of_registers(member, sums))
+            if may_be_ragged:
+                cotangent = own.zero_past_length(first, cotangent)
+                rows = np.arange(tiling.rows).repeat(tiling.chunk).tolist()
+                is_live = member.take(own.is_live(first), rows)
+                masks = is_live if masks is None else masks & is_live
+            return f(data, cotangent, masks, state)
+
+        return Window(own, first, self.first_tap, tiling.chunk).apply(with_slopes, state)
 
     def _pass_back(self, cotangent: Value, masks: Value, carry: Value) -> tuple[Value, Value]:
         """The gradient in a tile's own positions, and what it carries to those before."""
@@ -90,11 +90,12 @@ class _Strip:
         end, carry = jnp.minimum(start + tiling.turns, tiles), None
 
         def lead_in(back: Value, carry: Value) -> Value:
-            return self._pass_back(*self._read(-back)[1:], carry)[1]
+            return self._visit(-back, lambda _, *rest: self._pass_back(*rest)[1], carry)
 
-        def turn(back: Value, state: tuple[Value, ...]) -> tuple[Value, ...]:
+        def add_tile(
+            tile: Value, data: Value, cotangent: Value, masks: Value, state: Value
+        ) -> Value:
             weight_sums, bias_sums, carry = state
-            data, cotangent, masks = self._read(-back)
             terms = self.terms[:, [2, 0, 1, 3]]
             weight_sums = member.add_products(weight_sums, cotangent, data, terms, masks)
             for row in range(0, size, tiling.width):
@@ -102,8 +103,11 @@ class _Strip:
             if passes_back:
                 gradient, carry = self._pass_back(cotangent, masks, carry)
                 if "x_gradient" in own.buffers:
-                    own.write("x_gradient", self._first_position(-back), gradient)
+                    own.write("x_gradient", self._first_position(tile), tiling.rows, gradient)
             return weight_sums, bias_sums, carry
+
+        def turn(back: Value, state: Value) -> Value:
+            return self._visit(-back, functools.partial(add_tile, -back), state)
 
         # Both loops count up, through the negated numbers of tiles.
         if passes_back and self._carried:
@@ -113,8 +117,8 @@ class _Strip:
                 carry = member.loop(1 - last, 1 - end, 1, lead_in, carry)
         weight_sums, bias_sums, carry = member.loop(1 - end, 1 - start, 1, turn, (*totals, carry))
         if "state_gradient" in own.buffers:
-            how = "state_gradient", self._first_position(0), carry, tiling.chunk - 1
-            member.when(start == 0, lambda _: own.write_state(*how), None)
+            how = "state_gradient", self._first_position(0), tiling.chunk - 1, carry
+            member.when(start == 0, lambda _: own.write(*how), None)
         return weight_sums, bias_sums
 
 

@@ -3,6 +3,7 @@
 A product whose input lies in another segment is skipped, and not multiplied by zero.
 """
 
+import functools
 import math
 from collections.abc import Mapping
 
@@ -13,40 +14,34 @@ from pallas_kernels import team
 from pallas_kernels.activation import Activation
 from pallas_kernels.convolution.causal.problem import Shape, Tiling, policy_for
 from pallas_kernels.convolution.causal.sequence import Channels
+from pallas_kernels.convolution.causal.window import Window
 from pallas_kernels.epilogue import Epilogue
 from pallas_kernels.team import Buffer, Member, Value
 
 
-def _add_taps(
-    own: Channels, first: Value, first_tap: Value, taps: int, sums: Value
-) -> tuple[Value, Value]:
-    """Returns the sums, and whether earlier taps may add to them."""
-    problem, tiling, masks = own.problem, own.tiling, None
-    first_input = first - (problem.taps - 1 - first_tap) * problem.dilation
-    data = own.data(first_input, tiling.rows + taps - 1, problem.sum_type)
-    newest = first_input + (tiling.rows + taps - 2) * problem.dilation
-    goes_on = newest >= (-problem.reach if "state" in own.buffers else 0)
-    if "segment_ids" in own.buffers:
-        of_tile, of_inputs = own.segments(first, first_input, taps)
-        masks = own.in_same_segment(of_tile, of_inputs)
-        ends = own.member.unstack(of_tile)[0], own.member.unstack(of_inputs)[-1]
-        goes_on &= (newest >= first) | (ends[0] == ends[1])
-    weights = own.weights(first_tap, taps)
-    return own.member.add_products(sums, data, weights, tiling.terms(taps), masks), goes_on
+def _add_taps(window: Window, sums: Value) -> Value:
+    own = window.own
+    weights, terms = own.weights(window.first_tap, window.taps), own.tiling.terms(window.taps)
+    return window.apply(
+        lambda at, sums: own.member.add_products(sums, at.data, weights, terms, at.masks), sums
+    )
 
 
 def _sums(own: Channels, first: Value) -> Value:
     """A long filter goes back a chunk at a time, until it has left the tile's segments."""
-    member, taps, chunk = own.member, own.problem.taps, own.tiling.chunk
+    member, taps, chunk, sums = own.member, own.problem.taps, own.tiling.chunk, own.first_sums()
     if taps == chunk:
-        return _add_taps(own, first, 0, taps, own.first_sums())[0]
-    _, sums, goes_on = member.while_loop(
-        lambda at: (at[0] >= 0) & at[2],
-        lambda at: (at[0] - chunk, *_add_taps(own, first, at[0], chunk, at[1])),
-        (member.opaque(taps - chunk).astype(own.index_type), own.first_sums(), first < own.length),
-    )
+        return _add_taps(Window(own, first, 0, taps), sums)
+
+    def add_chunk(state: tuple[Value, ...]) -> tuple[Value, ...]:
+        tap, _, sums = state
+        window = Window(own, first, tap, chunk)
+        return tap - chunk, window.leaves_more(), _add_taps(window, sums)
+
+    state = member.opaque(taps - chunk).astype(own.index_type), first < own.length, sums
+    _, goes_on, sums = member.while_loop(lambda at: (at[0] >= 0) & at[1], add_chunk, state)
     if left := taps % chunk:
-        return member.when(goes_on, lambda sums: _add_taps(own, first, 0, left, sums)[0], sums)
+        return member.when(goes_on, lambda sums: _add_taps(Window(own, first, 0, left), sums), sums)
     return sums
 
 
@@ -97,15 +92,15 @@ def convolve(
             first = jnp.asarray(tile * tiling.rows * problem.dilation + phase, own.index_type)
             (values,) = epilogue.results(member, _sums(own, first))
             if "lengths" in buffers:
-                is_live = own.each_channel(own.positions(first, tiling.rows) < own.length)
-                values = team.select(is_live, values, 0)
-            own.write("y", first, values)
+                zeroed = functools.partial(own.zero_past_length, first)
+                values = member.when(own.is_ragged(first), zeroed, values)
+            own.write("y", first, tiling.rows, values)
 
         def copy_state(_: None) -> None:
             *place, row, group = team.unravel(spare, state_rows)
             own = Channels(member, tiling, buffers, place, group * tiling.width)
             row = jnp.asarray(row, own.index_type)
-            own.write_state("next_state", row, _next_state(own, row), 1)
+            own.write("next_state", row, 1, _next_state(own, row))
 
         member.when(spare < 0, sum_tile, None)
         if returns_state:

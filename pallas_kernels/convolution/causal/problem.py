@@ -57,6 +57,10 @@ class Problem:
         return self.taps <= SHORT_TAPS
 
     @property
+    def is_masked(self) -> bool:
+        return any(name in self.arrays for name in ("segment_ids", "lengths", "state"))
+
+    @property
     def sum_type(self) -> np.dtype:
         return layer_sum_type(self.state_type, self.arrays["w"].dtype, self.result_type)
 

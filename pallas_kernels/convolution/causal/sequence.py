@@ -53,47 +53,48 @@ class Channels:
         places = np.arange(len(of_positions)).repeat(self.tiling.width)
         return self.member.take(of_positions, places.tolist())
 
-    def _access(self, name: str, size: int, first: Value, mask: Value) -> dict[str, Value]:
-        """Of an array with `size` positions: those from `first` where the mask is on."""
-        buffer, channels, width = self.buffers[name], self.problem.channels, self.tiling.width
-        pairs = itertools.product(range(len(mask)), range(width))
+    def is_live(self, first: Value) -> Value:
+        """For each position of a tile, whether it lies before the length."""
+        return self.positions(first, self.tiling.rows) < self.length
+
+    def is_ragged(self, first: Value) -> Value:
+        return first + (self.tiling.rows - 1) * self.problem.dilation >= self.length
+
+    def zero_past_length(self, first: Value, values: Value) -> Value:
+        return team.select(self.each_channel(self.is_live(first)), values, 0)
+
+    def _access(self, name: str, first: Value, count: int, mask: Value) -> dict[str, Value]:
+        """To the positions from `first`. The mask is one for all of them, or one for each."""
+        problem, buffer, width = self.problem, self.buffers[name], self.tiling.width
+        size = problem.reach if "state" in name else problem.length
+        pairs = itertools.product(range(count), range(width))
         return {
             "buffer": buffer,
-            "index": (self.sample(name) * size + first) * channels + self.first_channel,
-            "mask": self.each_channel(mask),
-            "offsets": [i * self.problem.dilation * channels + c for i, c in pairs],
+            "index": (self.sample(name) * size + first) * problem.channels + self.first_channel,
+            "mask": self.each_channel(mask) if jnp.ndim(mask) == 2 else mask,
+            "offsets": [i * problem.dilation * problem.channels + c for i, c in pairs],
             "width": team.access_width(width, buffer.dtype.itemsize),
         }
 
-    def read(self, name: str, first: Value, mask: Value, dtype: np.dtype) -> Value:
-        return self.member.load_as(dtype, **self._access(name, self.problem.length, first, mask))
+    def read(self, name: str, first: Value, count: int, mask: Value, dtype: np.dtype) -> Value:
+        return self.member.load_as(dtype, **self._access(name, first, count, mask))
 
-    def write(self, name: str, first: Value, values: Value) -> None:
-        inside = self.positions(first, self.tiling.rows) < self.problem.length
-        self.member.store_converted(
-            value=values, **self._access(name, self.problem.length, first, inside)
-        )
-
-    def write_state(self, name: str, first: Value, values: Value, count: int) -> None:
-        inside = self.positions(first, count) < self.problem.reach
-        self.member.store_converted(
-            value=values, **self._access(name, self.problem.reach, first, inside)
-        )
-
-    def _is_in_x(self, positions: Value) -> Value:
-        return (positions >= 0) & (positions < self.length)
+    def write(self, name: str, first: Value, count: int, values: Value) -> None:
+        size = self.problem.reach if "state" in name else self.problem.length
+        how = self._access(name, first, count, self.positions(first, count) < size)
+        self.member.store_converted(value=values, **how)
 
     def data(self, first: Value, count: int, dtype: np.dtype) -> Value:
-        """From the state and x, and zeros before and after."""
+        """From the state and x, with zeros before and after."""
         positions, reach = self.positions(first, count), self.problem.reach
-        data = self.read("x", first, self._is_in_x(positions), dtype)
+        x = self.read("x", first, count, (positions >= 0) & (positions < self.length), dtype)
 
-        def with_state(data: Value) -> Value:
+        def with_state(x: Value) -> Value:
             is_in_state = team.in_range(positions + reach, reach)
-            how = self._access("state", reach, first + reach, is_in_state)
-            return team.select(how["mask"], self.member.load_as(dtype, **how), data)
+            state = self.read("state", first + reach, count, is_in_state, dtype)
+            return team.select(self.each_channel(is_in_state), state, x)
 
-        return self.member.when(first < 0, with_state, data) if "state" in self.buffers else data
+        return self.member.when(first < 0, with_state, x) if "state" in self.buffers else x
 
     def weights(self, first_tap: Value, count: int) -> Value:
         taps, width, w = self.problem.taps, self.tiling.width, self.buffers["w"]
@@ -113,41 +114,26 @@ class Channels:
         own = member.load_as(dtype, bias, index, **how)
         return member.take(own, [*range(width)] * self.tiling.rows)
 
+    @property
+    def _id_type(self) -> np.dtype:
+        first, *others = {
+            self.buffers[name].dtype for name in self.buffers if name.endswith("_ids")
+        }
+        return np.dtype(np.int64 if others or first.itemsize == 8 else np.int32)
+
+    def given_ids(self, first: Value, count: int, mask: Value) -> Value:
+        index = self.sample("segment_ids") * self.problem.length + first
+        offsets = range(0, count * self.problem.dilation, self.problem.dilation)
+        return self.member.load_as(
+            self._id_type, self.buffers["segment_ids"], index, mask, offsets=offsets
+        )
+
     def ids(self, first: Value, count: int) -> Value:
         """The state's positions have the state's id, or else the first."""
-        member, ids, state_ids = (
-            self.member,
-            self.buffers["segment_ids"],
-            self.buffers.get("state_segment_ids"),
-        )
-        types = {each.dtype for each in (ids, state_ids) if each}
-        dtype = np.dtype(np.int32 if len(types) == 1 and ids.dtype.itemsize <= 4 else np.int64)
-        positions, start = (
-            self.positions(first, count),
-            self.sample("segment_ids") * self.problem.length,
-        )
-        offsets = range(0, count * self.problem.dilation, self.problem.dilation)
-        own = member.load_as(dtype, ids, start + first, self._is_in_x(positions), offsets=offsets)
-        before = (state_ids, self.sample("state_segment_ids")) if state_ids else (ids, start)
-        return jnp.where(positions < 0, member.load_as(dtype, *before), own)
-
-    def segments(self, first: Value, first_input: Value, taps: int) -> tuple[Value, Value]:
-        """For a tile and for the inputs of these taps: numbers that are equal within a segment."""
-        member, rows = self.member, self.tiling.rows
-        inputs = self.ids(first_input, rows + taps - 1)
-        if not self.problem.is_short:
-            return self.ids(first, rows), inputs
-        if not self.problem.compares_ids:
-            changes = (
-                jnp.where(a == b, 0, 1).astype(np.int32)
-                for a, b in itertools.pairwise(member.unstack(inputs))
-            )
-            inputs = member.stack([*itertools.accumulate(changes, initial=jnp.int32(0))])
-        return member.slice(inputs, taps - 1, rows), inputs
-
-    def in_same_segment(self, of_tile: Value, of_inputs: Value) -> Value:
-        """The masks for `Tiling.terms`."""
-        row, tap = np.indices((len(of_tile), len(of_inputs) - len(of_tile) + 1)).reshape(2, -1)
-        return self.member.take(of_tile, row.tolist()) == self.member.take(
-            of_inputs, (row + tap).tolist()
-        )
+        positions = self.positions(first, count)
+        if state_ids := self.buffers.get("state_segment_ids"):
+            before = self.member.load_as(self._id_type, state_ids, self.sample("state_segment_ids"))
+        else:
+            (before,) = self.member.unstack(self.given_ids(0, 1, None))
+        own = self.given_ids(first, count, team.in_range(positions, self.problem.length))
+        return jnp.where(positions < 0, before, own)

@@ -81,7 +81,7 @@ def _rolling_tiles(problem: Problem, splits: int) -> Iterator[RollingTiling]:
     options = []
     for a in problem.spatial:
         step, spread = rolling_step(axes[a]), axes[a].spread
-        limits = [1, 2]
+        limits = [1, 2, 4] if problem.is_planar and a == walked else [1, 2]
         if a == problem.spatial[-1]:
             limits += [4, 8] if a == walked else [3, 4, 6, 7, 8, 11, 14]
         runs = _evens(team.ceil_div(axes[a].outputs, step * spread), limits)

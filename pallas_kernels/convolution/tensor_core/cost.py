@@ -49,8 +49,8 @@ class Constants:
     least_tile_cycles: float = 200.0
     sum_store_cycles: float = 1.0  # For each byte in a row of the sums.
     add_up_efficiency: float = 0.6176  # Of memory, in the launch that adds the splits' sums.
-    edit_cycles: float = 200.0  # To apply an activation's slopes to a stage,
-    edit_round_cycles: float = 400.0  # and more for each round of rows in each box.
+    edit_cycles: float = 400.0  # To apply an activation's slopes to a stage,
+    edit_round_cycles: float = 650.0  # and more for each round of rows in each box.
 
 
 FITTED = Constants()

@@ -32,6 +32,7 @@ from pallas_kernels.team import (
 )
 
 GROUP_BYTES = SUM_ROWS * ROW_BYTES  # One warpgroup's weights at a tap.
+STAGGER = 0
 PIECE = 32  # The sums that a thread finishes at a time.
 ZERO = np.int32(0)  # Gives a loop's state its type.
 
@@ -149,6 +150,9 @@ class _Team:
             data = Matrix(self.data.read(data_turn) + own_data + shift * ROW_BYTES, depth=depth)
             weights = Matrix(self.weights.read(weights_turn) + own_weights, runs, depth)
             sums = member.start_product(sums, weights, data, problem.dtype)
+            if STAGGER:
+                is_time = (weights_turn == STAGGER - 1) & (warpgroup == 0)
+                member.when(is_time, lambda _: member.meet(3, 2), None)
             member.finish_earlier_products()
             self.weights.release(weights_turn - 1, step > 0)
             self.data.release(data_turn - 1, ended_box > 0)
@@ -246,6 +250,8 @@ class _Team:
                 self._store(result, self._write_later, values, *place)
             return turns
 
+        if STAGGER:
+            self.member.when(warpgroup == 1, lambda _: self.member.meet(3, 2), None)
         self._for_each_tile(compute_tile, (ZERO, ZERO))
         self.member.finish_stores()
 

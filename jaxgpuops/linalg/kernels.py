@@ -1,5 +1,6 @@
 """Which kernel takes each operation on matrices, by the operation's name."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import jax
 
 from pallas_kernels import team
 from pallas_kernels.fusion import staging
-from pallas_kernels.linalg import cholesky, determinant, qr, solve
+from pallas_kernels.linalg import cholesky, determinant, lu, packed_qr, qr, solve, triangular
 from pallas_kernels.linalg.eigen import generalised
 from pallas_kernels.linalg.panels.plan import LONGEST_SHORT_SIDE
 from pallas_kernels.linalg.singular import least_squares, products, svd
@@ -22,6 +23,7 @@ class _Kernels(NamedTuple):
     # The longest shorter side that a thread takes, in float32, float64, complex64 and complex128.
     thread_orders: tuple[int, int, int, int]
     thread_bytes: int = staging.MOST_BYTES  # The most that it takes, in all the operands.
+    like: str | None = None  # The operation whose measurements stand for this one's.
 
 
 _KERNELS = {
@@ -36,7 +38,28 @@ _KERNELS = {
     "lstsq": _Kernels(least_squares.plan, least_squares.launch, (10, 7, 6, 4), 8192),
     "generalised_eigh": _Kernels(generalised.plan, generalised.launch, (11, 8, 8, 6), 1200),
 }
-_TYPES = "float32", "float64", "complex64", "complex128"
+
+
+def _like(name: str, plan: Callable[..., Any], launch: Callable[..., Any], **how: Any) -> _Kernels:
+    return _KERNELS[name]._replace(plan=plan, launch=functools.partial(launch, **how), like=name)
+
+
+# These keep the conventions of JAX's primitives, for `accelerate`.
+_KERNELS |= {
+    "lax_cholesky": _like(
+        "cholesky", cholesky.plan, cholesky.launch, triangle="L", upper=False, as_lapack=True
+    ),
+    "lax_triangular_solve": _like("solve", triangular.plan, triangular.launch),
+    "lax_lu": _like("determinant", lu.plan, lu.launch),
+    "lax_qr": _like("qr", qr.plan, qr.launch, as_lapack=True),
+    "lax_geqrf": _like("qr", packed_qr.plan, packed_qr.factorise),
+    "lax_householder_product": _like("qr", packed_qr.plan, packed_qr.multiply_out),
+}
+TYPES = "float32", "float64", "complex64", "complex128"
+
+
+def measured_as(name: str) -> str:
+    return _KERNELS[name].like or name
 
 
 def square_side(name: str, a: Any, params: dict[str, Any]) -> int:
@@ -54,7 +77,7 @@ def suits_thread(name: str, a: Any, *others: Any, **params: Any) -> bool:
     kernels = _KERNELS[name]
     side = a.shape[0] if name == "solve" and not others else square_side(name, a, params)
     return (
-        min(a.shape) <= kernels.thread_orders[_TYPES.index(a.dtype.name)]
+        min(a.shape) <= kernels.thread_orders[TYPES.index(a.dtype.name)]
         and sum(x.size for x in (a, *others)) * a.dtype.itemsize <= kernels.thread_bytes
         and side**2 * a.dtype.itemsize <= staging.MOST_BYTES  # A larger result is stored slowly.
     )

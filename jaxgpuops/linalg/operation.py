@@ -66,16 +66,13 @@ def _for_each_matrix(routine: Function) -> Function:
     return mapped
 
 
-def define(
+def describe(
     name: str,
     *,
     result_types: Callable[..., Sequence[jax.ShapeDtypeStruct]],
-    reference: Function,
     routine: Function,
-    jvp: Callable[..., Any],
-    transpose: Callable[..., Any] | None = None,
     **more: Any,
-) -> primitive.OperationPrimitive:
+) -> Operation:
     """The arguments are `Operation`'s, but `routine` takes one matrix for each operand.
 
     The name also selects the crews' kernel, and the sizes that a thread takes: see `kernels`.
@@ -97,19 +94,18 @@ def define(
             return [x.reshape(like.shape) for x, like in zip(results, types, strict=True)]
         return kernels.launch(name, chosen, target, *operands, **_for_values(params))
 
-    return primitive.define(
-        Operation(
-            name=name,
-            result_types=result_types,
-            axes=lambda a, *_, **__: [axes.Batch(broadcasts=True)] * (a.ndim - 2),
-            reference=reference,
-            plan=plan,
-            kernel=kernel,
-            jvp=jvp,
-            transpose=transpose,
-            routine=_for_each_matrix(routine),
-            unsupported=functools.partial(kernels.unsupported, name),
-            slower=functools.partial(why_slower, name),
-            **more,
-        )
+    return Operation(
+        name=name,
+        result_types=result_types,
+        axes=lambda a, *_, **__: [axes.Batch(broadcasts=True)] * (a.ndim - 2),
+        plan=plan,
+        kernel=kernel,
+        routine=_for_each_matrix(routine),
+        unsupported=functools.partial(kernels.unsupported, name),
+        slower=functools.partial(why_slower, name),
+        **more,
     )
+
+
+def define(name: str, **parts: Any) -> primitive.OperationPrimitive:
+    return primitive.define(describe(name, **parts))

@@ -27,6 +27,7 @@ def why_slower(name: str, device: team.Device, a: Any, *others: Any, **params: A
         return eigen_slower.why_slower(device, count, n, a.dtype, params["vectors"])
 
     plan, column_bytes = kernels.plan(name, device, a, *others, **params), n * a.dtype.itemsize
+    name = kernels.measured_as(name)
     if name in ("svd", "qr") and plan.uses_workspace:
         is_full_size = kernels.square_side(name, a, params) > 2 * n
         return _TOO_FEW if count < (4 if is_full_size else 2 if name == "qr" else 0) else None
@@ -36,7 +37,8 @@ def why_slower(name: str, device: team.Device, a: Any, *others: Any, **params: A
         return None
     if plan.uses_workspace:
         return _TOO_LARGE
-    if plan.kernel == "substitution" and others and others[0].shape[-1] < n // 4:
+    sides = others[0].shape[-1 if params.get("left_side", True) else -2] if others else n
+    if plan.kernel == "substitution" and sides < n // 4:
         # Only one thread works on each right side.
         is_idle = count == plan.jobs == 1 or plan.fills_an_sm(device)
         return "cuBLAS is faster on so few right sides" if is_idle and column_bytes >= 512 else None

@@ -29,8 +29,11 @@ def plan(device: team.Device, a: Any, *, mode: str) -> Plan:
     return seat(device, Plan("panel_householder", math.prod(a.shape[:-2]), a.dtype, arrays, size))
 
 
-def launch(plan: Plan, target: team.Target, a: jax.Array, *, mode: str) -> list[jax.Array]:
-    """Q and R, or in mode "r" only R."""
+def launch(
+    plan: Plan, target: team.Target, a: jax.Array, *, mode: str, as_lapack: bool = False
+) -> list[jax.Array]:
+    """Q and R, or in mode "r" only R. Its diagonal is not negative, or else has LAPACK's signs."""
+    form = householder.form_as_lapack if as_lapack else householder.form
     *batch, m, n = a.shape
     jobs, inner = Jobs.each_of(batch), m if mode == "complete" else min(m, n)
     shapes = {"q": (*batch, m, inner)} if mode != "r" else {}
@@ -41,7 +44,7 @@ def launch(plan: Plan, target: team.Target, a: jax.Array, *, mode: str) -> list[
         matrix, signs = crew["matrix"], crew["signs"]
         own = matrix.from_column(0, padded(n, a.dtype))
         scale = moving.read_scaled(crew, jobs.matrix(crew, given, a.shape), own)
-        householder.triangularise(crew, own, crew["taus"], crew["heads"])
+        householder.triangularise(crew, own, crew["taus"], crew["heads"], form)
 
         def keep_sign(k: Value) -> None:
             is_negative = team.real_part(matrix.get(k, k)) < 0
@@ -49,14 +52,17 @@ def launch(plan: Plan, target: team.Target, a: jax.Array, *, mode: str) -> list[
 
         def turned(at: Entries, k: Value) -> Value:
             """Row k of R and column k of Q change sign together."""
+            if as_lapack:
+                return moving.stored(matrix, at)
             sign = signs.get(k, 0, at.exist & (k < signs.rows))
             return moving.stored(matrix, at) * jnp.where(sign == 0, 1, sign)
 
         def upper_triangle(at: Entries) -> Value:
             return team.select(at.rows <= at.columns, turned(at, at.rows) * scale, 0)
 
-        crew.each_own(0, signs.rows, keep_sign)
-        crew.barrier()
+        if not as_lapack:
+            crew.each_own(0, signs.rows, keep_sign)
+            crew.barrier()
         moving.write(crew, jobs.matrix(crew, r, shapes["r"]), upper_triangle)
         if q is not None:
             crew.barrier()

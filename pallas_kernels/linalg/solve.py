@@ -89,10 +89,16 @@ class System:
 
 
 def launch(
-    plan: Plan, target: team.Target, a: jax.Array, b: jax.Array | None = None, **how: Any
+    plan: Plan,
+    target: team.Target,
+    a: jax.Array,
+    b: jax.Array | None = None,
+    as_blas: bool = False,
+    **how: Any,
 ) -> list[jax.Array]:
-    """With no `b`, the inverse."""
+    """With no `b`, the inverse. With `as_blas`, a bad entry spoils only the sums that it is in."""
     jobs, system = _jobs(a, b), System(**how)
+    divide = substitution.Divisor.of_any if as_blas else substitution.Divisor.of
     x_shape = *jobs.batch, a.shape[-1], jobs.sides
 
     def body(member: Member, given: Buffer, x: Buffer, right: Buffer | None = None) -> None:
@@ -113,10 +119,10 @@ def launch(
         elif system.structure == "positive":
             good &= cholesky.factorise(crew, matrix)
         elif system.is_lower or not system.is_triangular:
-            substitution.solve_adjoint(crew, matrix, sides)
+            substitution.solve_adjoint(crew, matrix, sides, divide)
         if not system.is_lower:
-            substitution.solve_upper(crew, matrix, sides)
-        window = jobs.right_sides(crew, x, x_shape)
+            substitution.solve_upper(crew, matrix, sides, divide)
+        window, good = jobs.right_sides(crew, x, x_shape), jnp.bool_(True) if as_blas else good
         moving.write(crew, window, lambda at: moving.nan_unless(good, moving.stored(sides, at)))
 
     inputs = {"given": a} if b is None else {"given": a, "right": b}

@@ -63,12 +63,14 @@ def _turned(m: jax.Array, transposed: bool, conjugated: bool) -> jax.Array:
     return m.mT if transposed else m
 
 
-def _substituted(triangle: jax.Array, b: jax.Array, **how: bool) -> jax.Array:
+def substituted(triangle: jax.Array, b: jax.Array, **how: bool) -> jax.Array:
     """`vmap` turns the samples that share a triangle into its right sides, and so copies none."""
     if triangle.shape[:-2] == b.shape[:-2]:
-        return lax.linalg.triangular_solve(triangle, b, left_side=True, **how)
+        return lax.linalg.triangular_solve(triangle, b, **how)
     axis = next(i for i, size in enumerate(b.shape) if size != triangle.shape[i])
-    return jax.vmap(lambda b: _substituted(triangle.squeeze(axis), b, **how), axis, axis)(b)
+    if b.shape[axis] == 1:
+        return jax.vmap(lambda a: substituted(a, b.squeeze(axis), **how), axis, axis)(triangle)
+    return jax.vmap(lambda b: substituted(triangle.squeeze(axis), b, **how), axis, axis)(b)
 
 
 def reference(
@@ -104,7 +106,7 @@ def reference(
         good &= ~(on_diagonal(a) & (a == 0)).any((-2, -1), keepdims=True)
     x = jnp.broadcast_to(b, like.shape)
     for triangle, lower, unit in steps:
-        x = _substituted(triangle, x, lower=lower, unit_diagonal=unit)
+        x = substituted(triangle, x, left_side=True, lower=lower, unit_diagonal=unit)
     return [nan_unless(good, x)]
 
 
@@ -162,15 +164,19 @@ def _jvp(
     return results, _tangents(_solution_tangent, (a, b, results[0], da, db), results, **params)
 
 
+def summed_where_shared(cotangent: jax.Array, b: Any) -> jax.Array:
+    shared = [axis for axis, size in enumerate(b.shape) if size != cotangent.shape[axis]]
+    return cotangent.sum(shared, keepdims=True) if shared else cotangent
+
+
 def _transpose(
     cotangents: Sequence[jax.Array], a: jax.Array, b: Any, *, transposed: bool, **params: Any
 ) -> list[jax.Array | None]:
     (whole,) = solving(a, *cotangents, transposed=not transposed, **params)
-    shared = [axis for axis, size in enumerate(b.aval.shape) if size != whole.shape[axis]]
-    return [None, whole.sum(shared, keepdims=True) if shared else whole]
+    return [None, summed_where_shared(whole, b.aval)]
 
 
-def _mind_shared(route: Route, setting: Setting, a: Any, *b: Any, **_: Any) -> Route:
+def mind_shared(route: Route, setting: Setting, a: Any, *b: Any, **_: Any) -> Route:
     """The compiler would gather the samples that the reference makes into right sides."""
     if isinstance(route, Lax):
         return dataclasses.replace(route, gathers=a.shape[:-2] != operation.batch_shape([a, *b]))
@@ -184,5 +190,5 @@ solving = operation.define(
     routine=solve_operation,
     jvp=_jvp,
     transpose=_transpose,
-    reroute=_mind_shared,
+    reroute=mind_shared,
 )

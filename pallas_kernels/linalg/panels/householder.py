@@ -5,10 +5,11 @@ matrix's diagonal. Those being applied are written out whole in "reflectors".
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jax import lax
 
 from pallas_kernels import team
 from pallas_kernels.linalg import reflections
@@ -38,6 +39,18 @@ def form(crew: Crew, head: Value, tail_squared: Value) -> Reflection:
     tau = pivot * member.reciprocal(-remainder)
     to_tail = conjugate(pivot) * member.reciprocal(team.abs_squared(pivot))
     return Reflection(remainder, *team.select(remainder != 0, (tau, to_tail), 0))
+
+
+def form_as_lapack(crew: Crew, head: Value, tail_squared: Value) -> Reflection:
+    """A column that is already a real multiple of the first axis stays. Minus zero is negative."""
+    real = team.real_part(head)
+    sign = moving.signs(crew, lax.bitcast_convert_type(real, f"int{8 * real.dtype.itemsize}") < 0)
+    remainder, tau, to_tail = form(crew, head * sign, tail_squared)
+    reflects = tail_squared != 0
+    if isinstance(head, team.Complex):
+        reflects |= head.imag != 0
+    factors = team.select(reflects, (tau, to_tail * sign), 0)
+    return Reflection(team.select(reflects, remainder * sign, real), *factors)
 
 
 def whole_vector(crew: Crew, rows: Value, k: Value, tail: Value) -> Value:
@@ -83,7 +96,13 @@ def apply(
     crew.barrier()
 
 
-def triangularise(crew: Crew, a: Matrix, taus: Matrix, heads: Matrix) -> None:
+def triangularise(
+    crew: Crew,
+    a: Matrix,
+    taus: Matrix,
+    heads: Matrix,
+    form: Callable[[Crew, Value, Value], Reflection] = form,
+) -> None:
     """Leaves R in the upper triangle and the tails under it. `heads` is a panel's square."""
     member, side, rows = crew.member, crew.panel, crew.own_rows(a.rows)
     exist = rows < a.rows

@@ -14,6 +14,10 @@ from pallas_kernels.linalg.panels.passes import Column
 from pallas_kernels.team import Complex, Member, Value, conjugate
 
 
+def is_infinite(x: Value) -> Value:
+    return jnp.abs(team.real_part(x)) == np.inf
+
+
 class Divisor(NamedTuple):
     """A reciprocal in two factors, since as one it could leave the range."""
 
@@ -29,8 +33,17 @@ class Divisor(NamedTuple):
             return cls(conjugate(x) * member.reciprocal(team.abs_squared(x)), shrink)
         return cls(member.reciprocal(x), shrink)
 
+    @classmethod
+    def of_any(cls, member: Member, x: Value) -> "Divisor":
+        """Its quotients are zero if x is infinite, as they are in BLAS."""
+        near_one, power = cls.of(member, x)
+        return cls(team.select(~is_infinite(x), near_one, 0), power)
+
     def into(self, x: Value) -> Value:
         return x * self.near_one * self.power
+
+
+Divide = Callable[[Member, Value], Divisor]
 
 
 def solve_square(
@@ -48,26 +61,28 @@ def solve_square(
     return x
 
 
-def _solve_diagonal_block(crew: Crew, u: Matrix, k: Value, sides: Value, adjoint: bool) -> Value:
+def _solve_diagonal_block(
+    crew: Crew, u: Matrix, k: Value, sides: Value, divide: Divide, adjoint: bool
+) -> Value:
     member, square = crew.member, u.load_square(k, crew.panel)
 
     def entry(i: int, j: int) -> Value:
         return conjugate(square[j][i]) if adjoint else square[i][j]
 
-    diagonal = Divisor.of(member, member.stack([entry(i, i) for i in range(crew.panel)]))
+    diagonal = divide(member, member.stack([entry(i, i) for i in range(crew.panel)]))
     divisors = list(map(Divisor, *map(member.unstack, diagonal)))
     x = solve_square(entry, lambda i, s: divisors[i].into(s), member.unstack(sides), not adjoint)
     return member.stack(x)
 
 
-def solve_adjoint(crew: Crew, u: Matrix, b: Matrix) -> None:
+def solve_adjoint(crew: Crew, u: Matrix, b: Matrix, divide: Divide = Divisor.of) -> None:
     """Replaces B with U⁻ᴴ B."""
 
     def solve(j: Value) -> None:
         def step(k: Value, _: None) -> None:
             known = passes.products(crew, u.from_column(k, crew.panel), b, Column(j), 0, k)
             sides = b.load(k, j, crew.panel) - known
-            b.store(k, j, _solve_diagonal_block(crew, u, k, sides, adjoint=True))
+            b.store(k, j, _solve_diagonal_block(crew, u, k, sides, divide, adjoint=True))
 
         crew.each_step(u.rows, crew.panel, step, None)
 
@@ -75,13 +90,13 @@ def solve_adjoint(crew: Crew, u: Matrix, b: Matrix) -> None:
     crew.barrier()
 
 
-def solve_upper(crew: Crew, u: Matrix, b: Matrix) -> None:
+def solve_upper(crew: Crew, u: Matrix, b: Matrix, divide: Divide = Divisor.of) -> None:
     """Replaces B with U⁻¹ B."""
 
     def solve(j: Value) -> None:
         def step(done: Value, _: None) -> None:
             k = u.rows - crew.panel - done
-            x = _solve_diagonal_block(crew, u, k, b.load(k, j, crew.panel), adjoint=False)
+            x = _solve_diagonal_block(crew, u, k, b.load(k, j, crew.panel), divide, adjoint=False)
             b.store(k, j, x)
             passes.update(crew, u.from_column(k, crew.panel), -x, b, Column(j), 0, k)
 

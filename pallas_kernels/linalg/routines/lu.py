@@ -33,11 +33,12 @@ def permutation(pivots: jax.Array, size: int) -> jax.Array:
     return order
 
 
-@jax.jit
-def lu(a: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+@functools.partial(jax.jit, static_argnames="takes_infinity")
+def lu(a: jax.Array, takes_infinity: bool = False) -> tuple[jax.Array, jax.Array, jax.Array]:
     """L and U in one matrix, the pivots, and the permutation p with a[p] = L @ U.
 
-    L's diagonal of ones is left out. A singular matrix gets a zero on U's.
+    L's diagonal of ones is left out. A singular matrix gets a zero on U's. With
+    `takes_infinity`, the multipliers of finite entries under an infinite pivot are zero, not NaN.
     """
     places = np.arange(len(a), dtype=np.int32)
     rows, origins, pivots = [], [], []
@@ -54,5 +55,7 @@ def lu(a: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         a = jnp.where(chosen[:, None], a[:1], a[1:])
         unplaced = jnp.where(chosen, unplaced[0], unplaced[1:])
         multipliers = _multipliers(a[:, k : k + 1], row[k])
+        if takes_infinity:
+            multipliers = jnp.where(jnp.isinf(row[k].real), a[:, k : k + 1] * 0, multipliers)
         a = jnp.concatenate([a[:, :k], multipliers, a[:, k + 1 :] - multipliers * row[k + 1 :]], 1)
     return jnp.concatenate([*rows, a]), jnp.stack(pivots), jnp.concatenate([*origins, unplaced])

@@ -2,6 +2,7 @@
 
 from jaxgpuops import linalg, ndimage, signal, team
 from jaxgpuops._core.explain import explain
+from jaxgpuops.acceleration.api import accelerate
 from jaxgpuops.convolution.api import conv, conv_transpose
 from jaxgpuops.convolution.causal.api import causal_conv
 from jaxgpuops.convolution.general import conv_general_dilated
@@ -25,6 +26,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BlockedLayout",
+    "accelerate",
     "causal_conv",
     "conv",
     "conv_general_dilated",

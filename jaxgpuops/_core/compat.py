@@ -12,15 +12,16 @@ import numpy as np
 from jax._src.array import ArrayImpl as ConcreteArray
 from jax._src.config import _check_vma as check_varying_axes
 from jax._src.config import debug_infs, debug_nans, disable_jit, trace_context
-from jax._src.core import trace_ctx, trace_state_clean
+from jax._src.core import extend_axis_env_nd, trace_ctx, trace_state_clean
 from jax._src.interpreters.ad import jvp_jaxpr
 from jax._src.interpreters.mlir import ShapePolyLoweringState, lower_with_sharding_in_types
 from jax._src.interpreters.partial_eval import DynamicJaxprTracer, custom_staging_rules
 from jax._src.lax.lax import _convert_element_type, canonicalize_precision
+from jax._src.lax.linalg import geqrf_p
 from jax._src.lib import xla_client
 from jax._src.numpy.linalg import EighResult, QRResult, SlogdetResult, SVDResult
 from jax._src.sharding_impls import GSPMDSharding, ShardingContext
-from jax._src.util import register_cache
+from jax._src.util import register_cache, weakref_lru_cache
 from jax.extend import backend
 from jax.extend.mlir import ir
 from jax.interpreters import partial_eval
@@ -37,7 +38,9 @@ __all__ = [
     "custom_staging_rules",
     "device_grid",
     "enclosing_traces",
+    "extend_axis_env_nd",
     "for_one_platform",
+    "geqrf_p",
     "has_escaped",
     "is_being_staged",
     "is_kept_by_caller",
@@ -50,6 +53,7 @@ __all__ = [
     "trace_context",
     "uses_shardy",
     "weakly_typed",
+    "weakref_lru_cache",
     "with_devices",
 ]
 

@@ -177,32 +177,33 @@ def walk(jaxpr: Any) -> Iterator[Any]:
         yield from with_inner(equation)
 
 
-def outline(value: Any) -> Hashable:
-    """Equal for two jaxprs that compute the same values, though their derivatives may differ."""
-    if isinstance(value, ClosedJaxpr | Jaxpr):
-        return _outline_of_jaxpr(getattr(value, "jaxpr", value), getattr(value, "consts", ()))
-    if isinstance(value, tuple | list):
-        return tuple(map(outline, value))
-    if isinstance(value, float | complex | np.ndarray | np.generic | jax.Array):
-        return _contents(value)
-    return value
-
-
-def _contents(array: Any) -> Hashable:
+def contents(array: Any) -> Hashable:
     if isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
         with jax.core.eval_context():
-            return array.dtype, _contents(jax.random.key_data(array))
+            return array.dtype, contents(jax.random.key_data(array))
     array = np.asarray(array)
     return array.dtype, array.shape, array.tobytes()
 
 
-def _outline_of_jaxpr(jaxpr: Any, constants: Sequence[Any]) -> Hashable:
+def outline(value: Any, of_constant: Callable[[Any], Hashable] = contents) -> Hashable:
+    """Equal for two jaxprs that compute the same values, though their derivatives may differ."""
+    if isinstance(value, ClosedJaxpr | Jaxpr):
+        constants = tuple(map(of_constant, getattr(value, "consts", ())))
+        return constants, _outline_of_jaxpr(getattr(value, "jaxpr", value), of_constant)
+    if isinstance(value, tuple | list):
+        return tuple(outline(x, of_constant) for x in value)
+    if isinstance(value, float | complex | np.ndarray | np.generic | jax.Array):
+        return contents(value)
+    return value
+
+
+def _outline_of_jaxpr(jaxpr: Any, of_constant: Callable[[Any], Hashable]) -> Hashable:
     inputs = [*jaxpr.constvars, *jaxpr.invars]
     variables = [*inputs, *(v for equation in jaxpr.eqns for v in equation.outvars)]
     numbers = {variable: i for i, variable in enumerate(variables)}
 
     def atom(x: Any) -> Hashable:
-        return (x.aval, _contents(x.val)) if isinstance(x, Literal) else numbers[x]
+        return (x.aval, contents(x.val)) if isinstance(x, Literal) else numbers[x]
 
     def step(equation: Any) -> Hashable:
         params = without_rule_params(equation.params)
@@ -210,10 +211,12 @@ def _outline_of_jaxpr(jaxpr: Any, constants: Sequence[Any]) -> Hashable:
             params = {"call_jaxpr": params["call_jaxpr"]}
         if equation.primitive.name == "custom_lin":  # It holds a rule, which may have no hash.
             params = {"identity": id(equation)}
-        return equation.primitive, outline(list(params.items())), tuple(map(atom, equation.invars))
+        if equation.primitive.name in ("remat2", "custom_vmap_call"):  # These are often new.
+            params = {**params, "policy": None, "rule": None}
+        operands = tuple(map(atom, equation.invars))
+        return equation.primitive, outline(list(params.items()), of_constant), operands
 
     return (
-        tuple(map(_contents, constants)),
         tuple(variable.aval for variable in variables),
         tuple(map(step, jaxpr.eqns)),
         tuple(map(atom, jaxpr.outvars)),

@@ -1,9 +1,7 @@
 """A repeated eager call is one dispatch, and gives what the plain function gives."""
 
-import collections
 import functools
 import inspect
-import sys
 import types
 import typing
 
@@ -17,7 +15,7 @@ import jaxgpuops as jgo
 from jaxgpuops import linalg, ndimage, signal, team
 from jaxgpuops._core.eager.cache import Cache
 from jaxgpuops._core.eager.fingerprint import Unknowable, fingerprint
-from tests.support.helpers import assert_same, mesh_of
+from tests.support.helpers import assert_same, compilations, mesh_of, work_of
 from tests.support.operations import assert_close
 from tests.support.public_calls import CALLS, IMAGE, MATRICES, POLICY, ROW, W, X, square
 
@@ -25,27 +23,6 @@ pytestmark = pytest.mark.usefixtures("unchecked_interpreter")  # Its callback sl
 
 BYTES = np.arange(30, dtype=np.uint8).reshape(5, 6) * 7
 SCALE = 1.0
-
-
-def work_of(f):
-    """Counts compilations, and the calls of Python functions that only a slow path reaches."""
-    counts = collections.Counter()
-    watched = {"bind", "cache_miss", "check_implementation", "backend_compile_and_load"}
-
-    def watch(frame, event, _):
-        if event == "call" and frame.f_code.co_name in watched:
-            counts[frame.f_code.co_name] += 1
-
-    sys.setprofile(watch)
-    try:
-        f()
-    finally:
-        sys.setprofile(None)
-    return counts
-
-
-def compilations(f):
-    return work_of(f)["backend_compile_and_load"]
 
 
 def assert_as_plain(function, *args, **kwargs):
@@ -71,7 +48,7 @@ def test_every_operation_has_a_call():
         for name in module.__all__
         if inspect.isfunction(getattr(module, name))
     }
-    names -= {"explain", "linalg.eigh", "linalg.eigvalsh"}
+    names -= {"accelerate", "explain", "linalg.eigh", "linalg.eigvalsh"}
     assert names | {"team.parallel_for", "team.parallel_reduce"} == set(CALLS)
 
 

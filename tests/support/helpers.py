@@ -1,6 +1,8 @@
 """Runs a function and proves which code ran; makes test data."""
 
+import collections
 import functools
+import sys
 from pathlib import Path
 
 import jax
@@ -74,3 +76,24 @@ def assert_accurate(actual, expected):
 def kernels(f, *operands):
     """The name of what each of our operations would run."""
     return [step.kernel for step in jgo.explain(f, *operands, device="H100")]
+
+
+def work_of(f):
+    """Counts compilations, and the calls of Python functions that only a slow path reaches."""
+    counts = collections.Counter()
+    watched = {"bind", "cache_miss", "check_implementation", "backend_compile_and_load"}
+
+    def watch(frame, event, _):
+        if event == "call" and frame.f_code.co_name in watched:
+            counts[frame.f_code.co_name] += 1
+
+    sys.setprofile(watch)
+    try:
+        f()
+    finally:
+        sys.setprofile(None)
+    return counts
+
+
+def compilations(f):
+    return work_of(f)["backend_compile_and_load"]

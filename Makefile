@@ -42,7 +42,7 @@ COMPAT_TESTS = \
 	$(patsubst %,tests/core/test_%.py,choice compile eager sharding transformations wide_integers) \
 	$(patsubst %,tests/team/test_%.py,hopper language transformations) \
 	$(patsubst %,tests/fusion/test_%.py,derivatives sharding tables) \
-	tests/filtering/test_loops.py tests/linalg/test_eigh_ties.py
+	tests/acceleration/test_rewriting.py tests/filtering/test_loops.py tests/linalg/test_eigh_ties.py
 
 test-compat: $(DEV_VENV)/.has-test
 	$(PYTEST) --quick $(COMPAT_TESTS) $(ARGS)

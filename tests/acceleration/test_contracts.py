@@ -44,7 +44,7 @@ def with_nan_outside(a, lower, diagonal=True):
 
 
 @pytest.mark.races
-@pytest.mark.quick("interpret-3-3-float32", "interpret-37-18-float32")
+@pytest.mark.quick("interpret-37-18-float32")
 @pytest.mark.parametrize(("m", "n", "dtype"), SHAPES)
 def test_lu_has_lapacks_pivots(m, n, dtype, kernel_implementation):
     a = matrices(5, m, n, dtype=dtype)
@@ -74,7 +74,7 @@ def test_factors_of_hard_matrices_multiply_back(m, n, kernel_implementation):
 
 
 @pytest.mark.races
-@pytest.mark.quick("interpret-reduced-5-3-float64", "interpret-complete-17-17-float32")
+@pytest.mark.quick("interpret-r-5-3-float64", "interpret-raw-17-17-float32")
 @pytest.mark.parametrize(("m", "n", "dtype"), SHAPES)
 @pytest.mark.parametrize("mode", ["reduced", "complete", "r", "raw"])
 def test_qr_has_lapacks_signs(mode, m, n, dtype, kernel_implementation):
@@ -115,7 +115,7 @@ def test_cholesky_reads_the_lower_triangle(n, dtype, kernel_implementation):
 FLAGS = "left_side", "lower", "transpose_a", "conjugate_a", "unit_diagonal"
 
 
-@pytest.mark.quick("interpret-00110-3-complex64", "interpret-01101-11-complex128")
+@pytest.mark.quick("interpret-01101-11-complex128")
 @pytest.mark.parametrize(("n", "dtype"), [(3, "complex64"), (11, "complex128")])
 @pytest.mark.parametrize("flags", list(map("".join, itertools.product("01", repeat=5))))
 def test_triangular_solve_minds_every_flag(flags, n, dtype, kernel_implementation):
@@ -218,7 +218,7 @@ def test_an_infinite_variance_leaves_its_row_out(n, kernel_implementation):
 @pytest.mark.parametrize("name", ["eigvalsh", "svdvals", "cholesky", "qr", "inv", "det", "pinv"])
 def test_nan_reaches_its_own_results_and_no_others(name, n, kernel_implementation):
     a, f = definite(3, n, n), getattr(jnp.linalg, name)
-    expected = jax.tree.leaves(f(a))
+    expected = jax.tree.leaves(getattr(np.linalg, name)(wide(a)))
     a[1, 2, 1] = np.nan
     results = jax.tree.leaves(accelerated(f, a, implementation=kernel_implementation))
     assert all(np.isnan(x[1]).any() for x in results)

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.signal
-from flax import linen
 from jax import lax
 
 import jaxgpuops as jgo
@@ -75,9 +74,10 @@ def test_an_equinox_module_as_the_function_and_as_an_argument():
     assert_near(jgo.accelerate(eqx.filter_jit(eqx.filter_grad(loss)))(model, x), expected)
 
 
-@pytest.mark.quick("interpret-outside")
+@pytest.mark.quick("reference-outside")
 @pytest.mark.parametrize("order", ORDERS)
 def test_flax_conv_transpose(order, any_implementation):
+    linen = pytest.importorskip("flax.linen", exc_type=ImportError)
     layer, x = linen.ConvTranspose(3, (3, 4), strides=(2, 2)), matrices(2, 5, 4, 2)
     f, outside = ORDERS[order](
         lambda w, x: layer.apply({"params": {"kernel": w, "bias": x[0, 0, :3, 0]}}, x)

@@ -35,6 +35,11 @@ def lstsq(a):
     return jax.vmap(lambda a: jnp.linalg.lstsq(a[:, 1:], a[:, :1])[0])(a)
 
 
+def polar(a, **how):
+    """Not of a Hermitian matrix, whose factor would be the identity."""
+    return jax.vmap(lambda a: scipy_linalg.polar(a + jnp.triu(a), **how)[0])(a)
+
+
 # Each has a stand-in that it must reach. No result depends on a vector's phase.
 FUNCTIONS = {
     "eigh": (by_eigh, "eigh"),
@@ -43,17 +48,14 @@ FUNCTIONS = {
     "svdvals": (jnp.linalg.svdvals, "svd"),
     "pinv": (jnp.linalg.pinv, "svd"),
     "lstsq": (lstsq, "svd"),
-    "polar": (lambda a: jax.vmap(scipy_linalg.polar)(a)[0], "cholesky"),
-    "polar by svd": (
-        lambda a: jax.vmap(lambda a: scipy_linalg.polar(a, method="svd")[0])(a),
-        "svd",
-    ),
+    "polar": (polar, "cholesky"),
+    "polar by svd": (functools.partial(polar, method="svd"), "svd"),
     "cholesky": (jnp.linalg.cholesky, "cholesky"),
     "qr": (lambda a: jnp.concatenate(jnp.linalg.qr(a[..., 1:]), 1), "qr"),
     "solve": (lambda a: jnp.linalg.solve(a, jnp.cos(a[..., :2])), "lu"),
     "positive solve": (lambda a: scipy_linalg.solve(a, jnp.cos(a), assume_a="pos"), "cholesky"),
     "inv": (jnp.linalg.inv, "lu"),
-    "det": (jnp.linalg.det, "lu"),
+    "det": (lambda a: jnp.linalg.det(a / 4), "lu"),
     "slogdet": (lambda a: jnp.linalg.slogdet(a)[1], "lu"),
     "slogdet by qr": (lambda a: jnp.linalg.slogdet(a.real, method="qr")[1], "geqrf"),
     "lu_factor": (lambda a: scipy_linalg.lu_factor(a)[0], "lu"),
@@ -91,7 +93,7 @@ def test_explain_shows_the_kernels(name):
     assert f"lax_{stand_in}" in [step.operation for step in steps if step.plan]
 
 
-@pytest.mark.quick("interpret-4-complex128-eigh", "interpret-4-complex128-solve")
+@pytest.mark.quick("interpret-4-complex128-cholesky")
 @pytest.mark.parametrize("name", FUNCTIONS)
 @pytest.mark.parametrize(("n", "dtype"), [(4, "complex128"), (13, "float64")])
 def test_values_and_gradients(name, n, dtype, kernel_implementation, x64):
@@ -104,7 +106,7 @@ def test_values_and_gradients(name, n, dtype, kernel_implementation, x64):
         )
 
 
-@pytest.mark.quick("cholesky", "det")
+@pytest.mark.quick("solve_triangular")
 @pytest.mark.parametrize("name", [name for name in FUNCTIONS if name != "polar"])
 def test_second_derivatives_inside_and_outside(name, x64):
     a, (f, _) = definite(2, 4, 4, dtype="float64"), FUNCTIONS[name]
@@ -138,7 +140,7 @@ def test_the_tangents_belong_to_the_vectors_that_are_returned(name, kernel_imple
     assert_as_stock(f, a, implementation=kernel_implementation, outside=multiplied_back, units=1e3)
 
 
-@pytest.mark.quick("interpret-3-shared matrix", "reference-3-shared sides")
+@pytest.mark.quick("reference-3-shared matrix")
 @pytest.mark.parametrize("shared", ["shared matrix", "shared sides"])
 @pytest.mark.parametrize("n", [3, 16])
 def test_vmap_outside_with_a_shared_operand(n, shared, implementation):
@@ -152,6 +154,7 @@ def test_vmap_outside_with_a_shared_operand(n, shared, implementation):
     assert_as_stock(jnp.linalg.solve, *operands, implementation=implementation, outside=mapped)
 
 
+@pytest.mark.quick("reference")
 def test_inside_scan_and_cond(any_implementation):
     def f(a):
         def step(carry, matrix):
@@ -167,6 +170,7 @@ def test_inside_scan_and_cond(any_implementation):
     assert found == {"lax_cholesky", "lax_lu", "lax_triangular_solve", "lax_eigh"}
 
 
+@pytest.mark.quick("svd")
 @pytest.mark.parametrize("name", ["eigh", "svd", "qr", "solve", "cholesky"])
 def test_the_reference_is_jaxs_own_primitive(name):
     a, (f, _) = definite(2, 5, 5), FUNCTIONS[name]

@@ -278,7 +278,7 @@ SHARED = np.linalg.cholesky(definite(3, 3))
 
 
 def with_shared_triangle(x):
-    triangle = jnp.exp(SHARED)
+    triangle = jnp.eye(3) + SHARED  # JAX needs it to have the mesh.
     return jax.vmap(lambda b: lax.linalg.triangular_solve(triangle, b, left_side=True))(x[:, 0])
 
 

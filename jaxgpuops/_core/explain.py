@@ -54,7 +54,10 @@ def _steps(jaxpr: Any, setting: Setting) -> Iterator[Step]:
             divided = setting.partitioned or any(
                 getattr(s, "num_devices", 1) > 1 for s in shardings
             )
-            for inner in jaxprs_in_params(equation.params):
+            params = equation.params
+            if equation.primitive.name == "custom_linear_solve":  # The others are for its rules.
+                params = {"solve": params["jaxprs"].solve}
+            for inner in jaxprs_in_params(params):
                 yield from _steps(inner, dataclasses.replace(setting, partitioned=divided))
             continue
         operation = equation.primitive.operation

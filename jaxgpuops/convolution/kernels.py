@@ -55,7 +55,8 @@ class Pass:
             layer = layer.reversed()
         sizes = math.prod(batch), layer.axes, layer.inputs, layer.outputs
         result_type = np.dtype(self.arrays[role].dtype)
-        return Problem(role, *sizes, np.dtype(first), result_type, bool(self.slopes))
+        fused = bool(self.slopes), bool(self.activation)
+        return Problem(role, *sizes, np.dtype(first), result_type, *fused)
 
     def plan(self, target: team.Target) -> Plan:
         problem = self.dense_problem() if target.has_tensor_cores else None

@@ -4,7 +4,6 @@
 "y" take a bias, (*batch, channels), as a third operand.
 """
 
-import dataclasses
 import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -16,10 +15,11 @@ from jax.interpreters import ad
 
 from jaxgpuops._core import axes, limits, sharding, wide
 from jaxgpuops._core.choice import Implementation, Setting
-from jaxgpuops._core.operation import Launch, Lax, Operation, Route
+from jaxgpuops._core.operation import Lax, Operation, Route
 from jaxgpuops._core.primitive import define
 from jaxgpuops.convolution import kernels, reference
 from jaxgpuops.convolution.layer import Layer, Shape
+from jaxgpuops.convolution.remarks import with_remarks
 from jaxgpuops.convolution.slower import why_slower
 from jaxgpuops.filtering import boundary
 from pallas_kernels import team
@@ -28,19 +28,6 @@ from pallas_kernels.convolution.problem import layer_sum_type
 
 # For each result, the roles of its first two operands.
 _OPERANDS = {"y": ("x", "w"), "x": ("y", "w"), "w": ("x", "y")}
-
-
-@dataclasses.dataclass(frozen=True)
-class _Described:
-    chosen: Any
-    reason: str
-
-    @property
-    def kernel(self) -> str:
-        return self.chosen.kernel
-
-    def __str__(self) -> str:
-        return str(self.chosen)
 
 
 def _known(role: str, operands: Sequence[Any]) -> dict[str, Any]:
@@ -86,15 +73,13 @@ def by_lax(role: str, *operands: jax.Array, setting: Setting, **params: Any) -> 
 
 
 def _with_setting(route: Route, setting: Setting, *_: Any, layer: Layer, **params: Any) -> Route:
-    """The reference suits its method to where it will run, and either route says what else runs."""
-    activation = params.get("activation")
-    remarks = [f"it applies {activation.name}"] if activation else []
-    remarks += [layer.remark] * bool(layer.remark)
+    """The reference suits its method to where it will run."""
+    remarks = [layer.remark]
     if isinstance(route, Lax):
-        compute = functools.partial(route.compute, setting=setting)
-        return Lax(compute, "; ".join([route.reason, *remarks]))
-    remarks += ["channels first costs a transposition each way"] * layer.is_transposed
-    return Launch(_Described(route.plan, "; ".join([route.plan.reason, *remarks])), route.target)
+        route = Lax(functools.partial(route.compute, setting=setting), route.reason)
+    elif layer.is_transposed:
+        remarks.append("the data's layout costs a transposition each way")
+    return with_remarks(route, params.get("activation"), *remarks)
 
 
 def _partial_sums(

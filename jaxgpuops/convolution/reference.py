@@ -102,7 +102,8 @@ def _lax_convolution(layer: Layer, x: jax.Array, w: jax.Array) -> jax.Array:
         matrices = jnp.broadcast_to(
             w.reshape(1, -1, layer.inputs), (x.shape[0], layer.outputs, layer.inputs)
         )
-        y = jnp.matmul(matrices, planes, precision=layer.precision)
+        # XLA's product is up to twice as slow with the broadcast fused into it.
+        y = jnp.matmul(lax.optimization_barrier(matrices), planes, precision=layer.precision)
         return jnp.moveaxis(y.reshape(x.shape[0], layer.outputs, *x.shape[1:-1]), 1, -1)
     # Any of `stride` high paddings gives these outputs, and cuDNN wants the symmetric one.
     padding = [(a.low, min(max(a.low, a.high), a.high + a.stride - 1)) for a in layer.axes]

@@ -19,8 +19,10 @@ from jaxgpuops.cli.bench.rows import (
     fusion,
     fusion_sweep,
     gaussian,
+    layers,
     linalg,
     long_filters,
+    models,
     padding,
     scaling,
     sweep,
@@ -104,9 +106,9 @@ def test_the_benchmarks_conv_error_checks_pass_right_answers_only(layer, peer, x
 
 
 def test_the_benchmark_has_the_23_distinct_layers_of_resnet_50():
-    layers = dense.resnet_layers(1)
-    assert len(layers) == 23
-    assert (layers[0].shapes[2], layers[-2].shapes[0]) == ((1, 112, 112, 64), (1, 7, 7, 2048))
+    found = dense.resnet_layers(1)
+    assert len(found) == 23
+    assert (found[0].shapes[2], found[-2].shapes[0]) == ((1, 112, 112, 64), (1, 7, 7, 2048))
 
 
 def test_the_benchmarks_training_step_agrees_with_lax(x64):
@@ -114,6 +116,27 @@ def test_the_benchmarks_training_step_agrees_with_lax(x64):
     with jax.default_matmul_precision("highest"):
         gradient, parameters = jax.jit(row.ours)(*row.operands)
         assert row.error((gradient, parameters)) < 1e-5 < row.error((1.01 * gradient, parameters))
+
+
+SMALL_ROWS = {
+    "packed": lambda: layers.causal_rows((2, 900, 3), 4, "float32", True),
+    "token": lambda: [layers.token_row(2, 8, 4)],
+    "activated": lambda: layers.activated_rows(convolution.Layer((2, 7, 6, 4), (3, 3), "float32")),
+    "channels first": lambda: layers.channels_first_rows((2, 3, 8, 8), 3, "float32", 2),
+    "Mamba": lambda: [models.mamba_row((2, 900, 4), "float32")],
+    "MobileNet": lambda: [models.mobilenet_row((2, 2, 6, 6), "float32", v) for v in (1, 2)],
+    "U-Net": lambda: [models.unet_row((1, 4, 4, 2), "float32")],
+}
+
+
+@pytest.mark.quick("packed", "U-Net")
+@pytest.mark.parametrize("name", SMALL_ROWS)
+def test_the_benchmarks_layers_and_models_agree_with_their_peers(name, x64):
+    with jax.default_matmul_precision("highest"):
+        for row in SMALL_ROWS[name]():
+            result = jax.jit(row.ours)(*row.operands)
+            wrong = jax.tree.map(lambda x: 1.05 * x, result)
+            assert row.error(result) < row.error_bound < row.error(wrong)
 
 
 def test_the_benchmarks_eigh_error_checks_pass_right_answers_only(x64):

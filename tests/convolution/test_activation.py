@@ -230,7 +230,7 @@ def test_xla_touches_no_large_array_in_a_training_step(inputs):
 
     shapes = (8, 56, 56, 64), (64, 3, 3, inputs), (64,), (8, 56, 56, 64)
     text = compile_for_gpu(passes, *((shape, "bfloat16") for shape in shapes)).as_text()
-    fused = text[: text.index("\nENTRY")]
+    fused = text[text.index("\n") : text.index("\nENTRY")]
     assert "8,56,56,64" not in fused and str(8 * 56 * 56 * 64) not in fused
 
 
@@ -257,7 +257,7 @@ def test_remat_stores_no_slopes_in_its_first_run():
         (jnp.flip, ValueError, "depends on several"),
         (jnp.cumsum, ValueError, "into shape"),
         (lambda z: (z, z), TypeError, "returns tuple"),
-        (lambda z: 1j * z, TypeError, "returns complex64"),
+        (lambda z: z.astype(np.complex64), TypeError, "returns complex64"),
         (lambda z: z if z > 0 else 0, TypeError, "elementwise function"),
     ],
 )

@@ -321,7 +321,7 @@ X = np.ones((2, 5, 1), np.float32)
         ({"segment_ids": [1, 2]}, ValueError, r"segment_ids has shape \(2,\).*\(2, 5\)"),
         ({"state_segment_ids": [1, 2]}, ValueError, "without segment_ids"),
         ({"lengths": 3}, ValueError, r"lengths has shape \(\).*\(2,\)"),
-        ({"lengths": [1.5, 2]}, TypeError, "lengths has dtype float32"),
+        ({"lengths": [1.5, 2.0]}, TypeError, "lengths has dtype float32"),
         ({"return_state": "yes"}, TypeError, "return_state='yes'"),
         ({"method": "fast"}, ValueError, "method='fast'"),
         ({"method": "fft", "segment_ids": np.zeros((2, 5), int)}, ValueError, "segments apart"),

@@ -9,6 +9,7 @@ import pytest
 from jaxgpuops.convolution.activation.function import as_activation, with_slopes
 from pallas_kernels import team
 from pallas_kernels.convolution.slopes import Slopes
+from pallas_kernels.convolution.tensor_core import plan
 from tests.support.causal_cases import bent, bent_by_numpy
 from tests.support.dense_cases import (
     ROLES,
@@ -19,7 +20,7 @@ from tests.support.dense_cases import (
     random_plan,
     square,
 )
-from tests.support.helpers import assert_same, launches
+from tests.support.helpers import assert_same, launches, whole_numbers
 
 
 def interpreted(case, chosen):
@@ -195,3 +196,25 @@ def test_tf32_rounds_the_products_with_slopes_to_nearest(compute):
     assert np.isnan(weights[0, 5, 1, 1]).all()
     assert abs(np.delete(weights / expected - 1, 5, 1).mean()) < 1e-4
     np.testing.assert_allclose(bias, (y * slopes).sum((0, 1, 2)), 1e-6)
+
+
+@pytest.mark.races
+@pytest.mark.quick("interpreted-y-1")
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("role", "yx")
+def test_warpgroups_that_alternate(role, stride, compute):
+    """Under a stride, the first phase of a transposed 1 x 1 layer with padding has no products."""
+    layer, rng = (
+        dataclasses.replace(
+            square(3, 23, 16, 24, 3 if stride == 1 else 1, stride), padding=((1, 1),) * 2
+        ),
+        np.random.default_rng(0),
+    )
+    shapes = (layer.x_shape, layer.w_shape) if role == "y" else (layer.w_shape, layer.y_shape)
+    case, sums = exact_pass(role, layer, *(whole_numbers(rng, shape) for shape in shapes))
+    case = dataclasses.replace(case, activation=as_activation(bent, *[np.dtype(np.float32)] * 2))
+    tilings = plan.ranked(
+        case.dense_problem(), dataclasses.replace(team.ASSUMED_DEVICE, sm_count=2)
+    )
+    chosen = plan.Plan(next(tiling for tiling in tilings if tiling.alternates))
+    assert_same(compute(case, chosen), np.float32(bent_by_numpy(sums)[0]))

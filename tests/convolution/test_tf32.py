@@ -1,6 +1,7 @@
 """float32 at the default precision has no bias and loses no NaN, whoever computes it."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+import jaxgpuops as jgo
 from jaxgpuops._core.choice import Setting
 from jaxgpuops.convolution import reference
 from pallas_kernels.team.hopper.model_memory import cut_to_tf32
@@ -90,3 +92,20 @@ def test_the_reference_withstands_a_weight_gradient_that_cuts(layer, monkeypatch
 
     assert_unbiased(gradient("cuda"), expected)
     assert np.nanmedian(gradient("cpu") / expected - 1) < -2e-4  # With no defence, the cut shows.
+
+
+@pytest.mark.gpu
+def test_a_pointwise_layer_on_channels_first_data_rounds_to_nearest():
+    """That is XLA's matrix product, and not cuDNN's convolution."""
+
+    def passes(precision, x, w, y):
+        f = functools.partial(
+            jgo.conv_general_dilated, window_strides=(1, 1), padding="SAME", precision=precision
+        )
+        result, transpose = jax.vjp(f, x, w)
+        return result, *transpose(y)
+
+    rng, shapes = np.random.default_rng(0), [(8, 64, 28, 28), (128, 64, 1, 1), (8, 128, 28, 28)]
+    operands = [rng.uniform(0.5, 2, shape).astype(np.float32) for shape in shapes]
+    quick, exact = (jax.jit(passes, static_argnums=0)(how, *operands) for how in (None, "highest"))
+    assert all(abs((a / b - 1).mean()) < 1e-4 for a, b in zip(quick, exact, strict=True))

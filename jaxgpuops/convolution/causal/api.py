@@ -122,6 +122,7 @@ def convolve(
             dilation=dilation,
             dtype=sum_type,
             activation=None if is_unfused else activation,
+            remark=activation.reason if isinstance(activation, Unfused) else "",
             returns_state=returns_state and problem.reach > 0,
             implementation=implementation,
         )

@@ -13,7 +13,7 @@ from jaxgpuops.filtering.slide import slide
 from pallas_kernels.convolution.causal.problem import Problem
 from pallas_kernels.filtering.problem import Window
 
-FFT_PRODUCTS = 128  # For each position that it reads, the FFT takes as long as so many products.
+FFT_PRODUCTS = 144  # For each position that it reads, the FFT takes as long as so many products.
 
 
 def is_chosen(method: Method, problem: Problem) -> bool:

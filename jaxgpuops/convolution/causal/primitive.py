@@ -14,13 +14,14 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from jaxgpuops._core import axes, limits, rule_primitive, sharding, wide
-from jaxgpuops._core.operation import Operation
+from jaxgpuops._core.operation import Operation, Route
 from jaxgpuops._core.primitive import OperationPrimitive, define
 from jaxgpuops.convolution.activation import function
 from jaxgpuops.convolution.causal import kernels, reference
 from jaxgpuops.convolution.causal.masks import Arrays
 from jaxgpuops.convolution.primitive import as_type, summed_axes
 from jaxgpuops.convolution.reference import sum_to
+from jaxgpuops.convolution.remarks import with_remarks
 from pallas_kernels import team
 from pallas_kernels.activation import Activation
 from pallas_kernels.convolution.causal.problem import Problem
@@ -43,6 +44,7 @@ def _on_problem(f: Callable[..., Any]) -> Callable[..., Any]:
     def of_operands(
         *arguments: Any, names: Sequence[str], dilation: int, dtype: Any, **params: Any
     ) -> Any:
+        params.pop("remark", None)
         leading, operands = arguments[: -len(names)], arguments[-len(names) :]
         problem = Problem(dict(zip(names, operands, strict=True)), dilation, dtype)
         with wide.enabled_for(problem.sum_type):
@@ -234,11 +236,17 @@ def _forward_plan(_: team.Target, problem: Problem, returns_state: bool, **__: A
     return kernels.forward_plan(problem, returns_state)
 
 
+def _with_remarks(
+    route: Route, *_: Any, activation: Any = None, remark: str = "", **__: Any
+) -> Route:
+    return with_remarks(route, activation, remark)
+
+
 def _define(name: str, **rules: Any) -> OperationPrimitive:
     """All but the derivative rules take a problem."""
     rules = {"axes": _axes, "unsupported": _unsupported, **rules}
     of_operands = {k: f if k in ("jvp", "transpose") else _on_problem(f) for k, f in rules.items()}
-    return define(Operation(name=name, **of_operands))
+    return define(Operation(name=name, reroute=_with_remarks, **of_operands))
 
 
 forward = _define(

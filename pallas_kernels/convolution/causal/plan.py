@@ -32,7 +32,9 @@ def forward(problem: Problem) -> Tiling:
 
 def backward(problem: Problem, summed: Shape, device: team.Device) -> GradientTiling:
     """With strips as long as still fill the device."""
-    width, rows, chunk = _tile(problem, 8 if problem.taps > 8 and problem.is_short else 16, widest=2)
+    width, rows, chunk = _tile(
+        problem, 8 if problem.taps > 8 and problem.is_short else 16, widest=2
+    )
     whole = GradientTiling(problem, width, rows, chunk, summed, turns=problem.tiles(rows))
     threads = WAVES * (3 if problem.is_masked else 4) * device.sm_count * TEAM_SIZE
     splits, sequences = max(threads // math.prod(whole.filters), 1), math.prod(whole.strips)

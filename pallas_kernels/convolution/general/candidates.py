@@ -75,6 +75,20 @@ def _can_roll(problem: Problem) -> bool:
     return sums_no_batch and can_roll_along(spatial, problem.axes[INPUTS].taps)
 
 
+def _planar_cuts(problem: Problem, usual: list[Cut], stores: bool) -> list[Cut]:
+    """Along rows that lie together, where a run should suit wide accesses.
+
+    A run in several stores fills each sector bit by bit, which only a wide filter makes up for.
+    """
+    axis = problem.axes[problem.spatial[-1]]
+    aligned = (Cut(run * axis.spread) for run in _powers_of_two(min(axis.outputs, 16)))
+    width = team.access_width(axis.outputs, problem.result.dtype.itemsize)
+    most = max(team.ceil_div(axis.taps, 3), axis.spread) if stores else math.inf
+    return [
+        cut for cut in sorted({*usual, *aligned}) if cut.run // math.gcd(cut.run, width) <= most
+    ]
+
+
 def _rolling_tiles(problem: Problem, splits: int) -> Iterator[RollingTiling]:
     """With strips of one turn."""
     axes, walked = problem.axes, problem.spatial[0]
@@ -86,10 +100,8 @@ def _rolling_tiles(problem: Problem, splits: int) -> Iterator[RollingTiling]:
             limits += [4, 8] if a == walked else [3, 4, 6, 7, 8, 11, 14]
         runs = _evens(team.ceil_div(axes[a].outputs, step * spread), limits)
         options.append([Cut(run * spread, step) for run in runs])
-    if problem.is_planar:  # Runs that suit wide accesses.
-        last = axes[problem.spatial[-1]]
-        aligned = (Cut(run * last.spread) for run in _powers_of_two(min(last.outputs, 16)))
-        options[-1] = sorted({*options[-1], *aligned})
+    if problem.is_planar:
+        options[-1] = _planar_cuts(problem, options[-1], stores=not splits)
     outputs = axes[OUTPUTS].outputs
     channels = [(1, o) for o in _divisors(outputs, 8)]
     if outputs <= 8:

@@ -49,7 +49,6 @@ class Constants:
     direct_cost: float = 1.17  # For the direct kernel, whose loads don't overlap its products.
     reread_cost: float = 0.2  # More, for data that it reads again and may not find in L1 or L2.
     drift_turns: float = 6.0  # The strip's length at which half of `drift_cost` is paid.
-    partial_store_cost: float = 1.7  # Of a sector that a planar store fills in part, to L2.
 
 
 FITTED = Constants()
@@ -112,12 +111,7 @@ def _row_traffic(tiling: RollingTiling, name: str, c: Constants) -> _Traffic:
     conversions = values if itemsize < 4 else 0
     instructions = accesses * c.access_instructions + conversions * c.conversion_instructions
     shared = 0 if span % team.SECTOR_BYTES == 0 else team.SECTOR_BYTES / (team.SECTOR_BYTES + span)
-    nbytes = values * itemsize
-    if name == "result" and not tiling.splits and (shared or accesses > rows):
-        # L2 takes each store's sectors whole, however little of them it fills.
-        sectors = team.WARP_SIZE / across * (span / team.SECTOR_BYTES + bool(shared))
-        nbytes = round(c.partial_store_cost * accesses * min(sectors, team.WARP_SIZE))
-    return _Traffic(values, instructions, accesses * lines, nbytes, shared)
+    return _Traffic(values, instructions, accesses * lines, values * itemsize, shared)
 
 
 def _boxes(

@@ -36,6 +36,8 @@ class Constants:
     store_cycles: float = 12.0  # Of TMA, for each position in a round.
     queue_cycles: float = 13.0  # Of a slice of L2, for each SM that asks for the same weights.
     tail_cycles: float = 11.0  # For each column of the last tile, whose writing nothing hides.
+    activation_column_cycles: float = 12.0  # Where no other warpgroup multiplies meanwhile.
+    lone_step_cost: float = 2.5  # On the bookkeeping, where one does that and this one is alone.
 
     # The weight gradient's kernel.
     gradient_sharpness: float = 15.0
@@ -100,6 +102,7 @@ def _forward(tiling: ForwardTiling, c: Constants) -> float:
     instructions = tiling.warpgroups * 4 * tiling.depth // problem.row
     bookkeeping = c.step_cycles + c.halo_step_cycles * any(schedule.halo)
     bookkeeping += c.weights_step_cycles * (not tiling.keeps_weights)
+    bookkeeping *= c.lone_step_cost if tiling.alternates else 1
     products = instructions * _instruction(tiling.columns, c)
     step = overlapped(products, bookkeeping, sharpness=c.sharpness)
     box = math.prod(tiling.box) * _row_cycles(tiling, problem.pixel * problem.dtype.itemsize, c)
@@ -107,6 +110,8 @@ def _forward(tiling: ForwardTiling, c: Constants) -> float:
     positions, lines = math.prod(tiling.tile), math.prod(tiling.tile) // math.prod(tiling.line)
     rounds = len(schedule.loads_by_phase) * problem.result_type.itemsize / 2
     writing = c.round_cycles + c.round_column_cycles * tiling.columns + c.round_line_cycles * lines
+    if problem.has_activation and not tiling.alternates:
+        writing += c.activation_column_cycles * tiling.columns
     computing = tiling.steps * step + rounds * writing + _stalls(tiling, step, box, c)
 
     weight_rows = 0 if tiling.keeps_weights else tiling.steps * tiling.weight_bytes // ROW_BYTES

@@ -4,6 +4,7 @@ One team stays on each SM and works through the tiles. One of its warps loads bo
 another loads weights, each into a ring. Two warpgroups multiply: the rows of their sums are output
 channels and the columns are rows of the box, so a tap only moves the start of an operand. Columns
 that fall in the halo are computed and dropped. The sums leave through shared memory.
+With an activation the warpgroups may alternate, so that one multiplies while the other applies it.
 """
 
 import dataclasses
@@ -32,7 +33,6 @@ from pallas_kernels.team import (
 )
 
 GROUP_BYTES = SUM_ROWS * ROW_BYTES  # One warpgroup's weights at a tap.
-STAGGER = 0
 PIECE = 32  # The sums that a thread finishes at a time.
 ZERO = np.int32(0)  # Gives a loop's state its type.
 
@@ -127,6 +127,10 @@ class _Team:
 
         self._for_each_tile(load_tile, ZERO, only_first=tiling.keeps_weights)
 
+    def _start_second_warpgroup(self, _: None) -> None:
+        """It waits here for the first's first products, and from then on stays a tile behind."""
+        self.member.meet(1 + self.tiling.warpgroups, self.tiling.warpgroups)
+
     def _sum(
         self, warpgroup: Value, phase: Value, turns: tuple[Value, Value]
     ) -> tuple[Value, tuple[Value, Value]]:
@@ -150,9 +154,6 @@ class _Team:
             data = Matrix(self.data.read(data_turn) + own_data + shift * ROW_BYTES, depth=depth)
             weights = Matrix(self.weights.read(weights_turn) + own_weights, runs, depth)
             sums = member.start_product(sums, weights, data, problem.dtype)
-            if STAGGER:
-                is_time = (weights_turn == STAGGER - 1) & (warpgroup == 0)
-                member.when(is_time, lambda _: member.meet(3, 2), None)
             member.finish_earlier_products()
             self.weights.release(weights_turn - 1, step > 0)
             self.data.release(data_turn - 1, ended_box > 0)
@@ -161,6 +162,10 @@ class _Team:
 
         steps, sums = (end - first) * tiling.chunks, member.zeros(tiling.columns // 2, SUM_TYPE)
         state = member.loop(0, steps, 1, multiply, (sums, ZERO + first, ZERO, *turns))
+        if tiling.alternates:
+            member.when(
+                (warpgroup == 0) & (turns[1] == 0) & (steps > 0), self._start_second_warpgroup, None
+            )
         sums, (data_turn, weights_turn) = member.finish_products(state[0]), state[-2:]
         self.weights.release(weights_turn - 1, steps > 0)
         self.data.release(data_turn - 1, steps > 0)
@@ -250,8 +255,8 @@ class _Team:
                 self._store(result, self._write_later, values, *place)
             return turns
 
-        if STAGGER:
-            self.member.when(warpgroup == 1, lambda _: self.member.meet(3, 2), None)
+        if tiling.alternates:
+            self.member.when(warpgroup == 1, self._start_second_warpgroup, None)
         self._for_each_tile(compute_tile, (ZERO, ZERO))
         self.member.finish_stores()
 

@@ -40,6 +40,7 @@ class Problem:
     dtype: np.dtype  # Of both operands.
     result_type: np.dtype
     has_slopes: bool = False  # For "w": an activation's, beside the cotangent.
+    has_activation: bool = False  # For the others.
 
     @property
     def row(self) -> int:

@@ -166,6 +166,16 @@ class ForwardTiling(Tiling):
         rings = {"data_ring": (data, data_bytes), "weights_ring": (weights, self.weight_bytes)}
         return team.ring_scratch(rings, results=results)
 
+    @property
+    def alternates(self) -> bool:
+        """Whether the warpgroups take turns at the tensor cores, which hides an activation.
+
+        One is then a tile behind the other, and so the rings must hold two tiles.
+        """
+        boxes = self.chunks * max(map(len, self.schedule.loads_by_phase.values()))
+        has_room = self.keeps_weights and 2 * boxes <= self.scratch["data_ring"].shape[0]
+        return self.problem.has_activation and has_room
+
     @functools.cached_property
     def policy(self) -> team.TeamPolicy:
         teams = min(self.tiles, self.device.sm_count)

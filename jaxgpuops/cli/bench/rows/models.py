@@ -55,36 +55,41 @@ def mamba_row(shape: tuple[int, int, int], dtype: str) -> Row:
     )
 
 
-def _mobilenet_block(p: Parameters, x: jax.Array) -> jax.Array:
-    """MobileNetV2's inverted residual, with a scale and a shift where that has batch norm."""
-
-    def layer(name: str, x: jax.Array) -> jax.Array:
-        groups = x.shape[1] // p[name].shape[1]
-        y = lax.conv_general_dilated(x, p[name], (1, 1), "SAME", feature_group_count=groups)
-        return y * p[f"{name} scale"][None] + p[f"{name} shift"][None]
-
-    expanded = jax.nn.relu6(layer("expand", x))
-    return x + layer("project", jax.nn.relu6(layer("depthwise", expanded)))
+def _channels_first_layer(p: Parameters, name: str, x: jax.Array) -> jax.Array:
+    """With a scale and a shift where MobileNet has batch norm."""
+    groups = x.shape[1] // p[name].shape[1]
+    y = lax.conv_general_dilated(x, p[name], (1, 1), "SAME", feature_group_count=groups)
+    return y * p[f"{name} scale"][None] + p[f"{name} shift"][None]
 
 
-def mobilenet_row(shape: tuple[int, ...], dtype: str) -> Row:
-    width, inner = shape[1], 6 * shape[1]
+def _separable_block(p: Parameters, x: jax.Array) -> jax.Array:
+    for name in "depthwise", "pointwise":
+        x = jax.nn.relu6(_channels_first_layer(p, name, x))
+    return x
+
+
+def _inverted_residual_block(p: Parameters, x: jax.Array) -> jax.Array:
+    y = x
+    for name in "expand", "depthwise":
+        y = jax.nn.relu6(_channels_first_layer(p, name, y))
+    return x + _channels_first_layer(p, "pointwise", y)
+
+
+def mobilenet_row(shape: tuple[int, ...], dtype: str, version: int) -> Row:
+    width, inner = shape[1], shape[1] * (6 if version == 2 else 1)
     shapes: dict[str, tuple[int, ...]] = {
-        "expand": (inner, width, 1, 1),
         "depthwise": (inner, 1, 3, 3),
-        "project": (width, inner, 1, 1),
+        "pointwise": (width, inner, 1, 1),
     }
+    shapes |= {"expand": (inner, width, 1, 1)} if version == 2 else {}
     shapes |= {
         f"{k} {part}": (s[0], 1, 1) for k, s in shapes.items() for part in ("scale", "shift")
     }
-    step = functools.partial(training_step, _mobilenet_block)
-    return _row(
-        "NCHW MobileNet block",
-        jgo.accelerate(step),
-        step,
-        normal(shape, dtype),
-        _parameters(shapes),
+    step = functools.partial(
+        training_step, _inverted_residual_block if version == 2 else _separable_block
     )
+    name = f"NCHW MobileNetV{version} block"
+    return _row(name, jgo.accelerate(step), step, normal(shape, dtype), _parameters(shapes))
 
 
 def _layer_by_lax(x: jax.Array, w: jax.Array, bias: jax.Array) -> jax.Array:
@@ -123,6 +128,7 @@ def unet_row(shape: tuple[int, ...], dtype: str) -> Row:
 
 def model_rows() -> Iterator[Row]:
     yield mamba_row((16, 4096, 768), "bfloat16")
-    for dtype in "float32", "bfloat16":
-        yield mobilenet_row((128, 24, 56, 56), dtype)
+    for dtype in "bfloat16", "float32":
+        yield mobilenet_row((128, 144, 56, 56), dtype, 1)
+        yield mobilenet_row((128, 24, 56, 56), dtype, 2)
     yield unet_row((16, 256, 256, 64), "bfloat16")

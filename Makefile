@@ -41,6 +41,7 @@ test-all: $(DEV_VENV)/.has-dev
 COMPAT_TESTS = \
 	$(patsubst %,tests/core/test_%.py,choice compile eager sharding transformations wide_integers) \
 	$(patsubst %,tests/team/test_%.py,hopper language transformations) \
+	tests/convolution/test_activation.py \
 	$(patsubst %,tests/fusion/test_%.py,derivatives sharding tables) \
 	tests/acceleration/test_rewriting.py tests/filtering/test_loops.py tests/linalg/test_eigh_ties.py
 

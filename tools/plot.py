@@ -19,6 +19,7 @@ FAMILIES = {
     "gaussian_filter": r"gaussian_filter .*",
     "conv, depthwise and grouped": r"conv (?!.* to ).*",
     "conv, dense": r"conv .*, pallas, .*",
+    "causal_conv": r"causal_conv .*",
     "eigh": r"eigh .*",
     "linalg": r"(svd|cholesky|solve|inv|qr|generalised eigh|polar|lstsq) .*",
     "fused_vmap": r"(stress|Kalman) .*",

@@ -34,6 +34,12 @@ HEADLINES = {
     "`conv`, forward, dense 3 x 3 of 64 / 128 channels / a 7 x 7 first layer, in bfloat16": (
         r"dense/.* by (3x3|7x7) bfloat16 to (64|128), .*forward"
     ),
+    "`causal_conv` with SiLU / with its gradients / both on packed documents": (
+        r"layers/causal_conv 16x4096x2048 .*"
+    ),
+    "Training steps in bfloat16: a Mamba-style block / MobileNetV1's / MobileNetV2's / a U-Net": (
+        r"models/.* bfloat16, .*"
+    ),
     "A ConvNeXt block's training step, in bfloat16 / float32": r"convnext/.*",
     "`eigh`, long float32 batches of 3 x 3 / 8 x 8 / 32 x 32 / 128 x 128": (
         r"eigh/eigh \d{4,}x(3x3|8x8|32x32|128x128) float32"
@@ -57,6 +63,7 @@ TIMES = {
     "filters": r"correlate/[^,]*|gaussian/.*",
     "long filters": r"(long|stencil)/[^,]*",
     "layers": r"(conv|dense)/.*, forward|convnext/.*|resnet/ResNet.*",
+    "layers in models": r"(layers|models)/.*",
     "eigh": r"eigh(-large)?/(eigh|powmh) .*|scale/.* eigh .*, pallas",
     "linalg": r"linalg/.*",
     "fused": r"fused/.*",
@@ -87,6 +94,7 @@ OVERHEADS = {
     "Long filters and stencils": r"(long|stencil)/.*",
     "Filters of 100,000 taps": r"scale/.* by (100000|317x317) .*",
     "Layers": r"(conv|dense)/.*",
+    "Activated, causal and channels-first layers, gradients included": r"layers/.*",
     "`eigh` and matrix functions": r"eigh(-large|-sizes)?/.*",
     "The rest of `linalg`, and `eigh` with `b`": r"linalg(-sizes)?/.*",
     "`fused_vmap`, and the gradients of tiny `eigh` and `logmh`": r"fused(-sizes)?/.*",

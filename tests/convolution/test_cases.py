@@ -158,3 +158,24 @@ def test_groups_keep_a_sharded_batch_sharded(inputs, how, unchecked_interpreter)
     expected = layer.forward(x, w), layer.data_gradient(y, w), layer.weight_gradient(x, y)
     for result, values in zip(passes(*sharded), expected, strict=True):
         assert_same(result, values.astype(np.float32))
+
+
+@pytest.mark.parametrize("transpose_kernel", [False, True])
+@pytest.mark.parametrize("padding", ["SAME", "VALID", (1, 6)], ids=str)
+def test_the_manuals_recipe_from_laxs_conv_transpose(padding, transpose_kernel):
+    rng = np.random.default_rng(0)
+    y = whole_numbers(rng, (1, 4, 2))
+    for taps, stride, dilation in (3, 2, 1), (2, 3, 1), (4, 3, 2):
+        k, reach = whole_numbers(rng, (taps, 2, 2)), (taps - 1) * dilation
+        w = np.moveaxis(k, -1, 0) if transpose_kernel else np.moveaxis(k[::-1], -2, 0)
+        theirs = ours = padding
+        if not isinstance(padding, str):
+            theirs, ours = [padding], [[reach - margin for margin in padding]]
+        shape = [4 * stride] if padding == "VALID" and stride > reach + 1 else None
+        result = jgo.conv_transpose(
+            y, w, stride=stride, padding=ours, dilation=dilation, output_shape=shape
+        )
+        expected = jax.lax.conv_transpose(
+            y, k, [stride], theirs, [dilation], None, transpose_kernel
+        )
+        assert_same(result, expected)

@@ -318,4 +318,4 @@ def test_other_supported_gpus(name):
     # One process compiles for one architecture only.
     command = [sys.executable, "-m", "tests.support.other_gpu", name]
     environment = {**os.environ, "JAX_PLATFORMS": "cpu"}
-    assert subprocess.check_output(command, env=environment, cwd=ROOT).strip() == b"23 kernels"
+    assert subprocess.check_output(command, env=environment, cwd=ROOT).strip() == b"26 kernels"

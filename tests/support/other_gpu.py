@@ -34,11 +34,13 @@ def everything(x, small, large):
     dense = jnp.tile(weights, (4, 1, 3, 4)).astype("bfloat16")  # Hopper's kernel would not compile.
     wide = [jgo.conv(y, dense, implementation=how) for how in ("auto", "pallas")]
     long = functools.partial(jgo.convolve, axes=(1, 2), method="fft", **kernel)
+    causal = functools.partial(jgo.causal_conv, activation=jax.nn.silu, lengths=[9] * 25)
     return (
         jgo.eigh(x.reshape(-1, 20, 20)),
         jgo.eigh(x.reshape(300, 300), **kernel),
         transpose(y),
         wide,
+        jax.value_and_grad(lambda w: causal(images[:, 0], w).sum())(weights[..., 0]),
         own_kernel(small),
         jax.value_and_grad(lambda k: jgo.ndimage.laplace(long(images, k), mode="wrap").sum())(
             large[:20, :20]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from jaxgpuops._core.choice import Implementation, check_implementation
-from jaxgpuops.acceleration import convolution, linalg, rewriting
+from jaxgpuops.acceleration import convolution, linalg, modules, rewriting
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -36,6 +36,7 @@ def accelerate(
 
     @functools.wraps(f, updated=())  # A module's attributes, or jit's, would bypass the rewriting.
     def accelerated(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return rewriting.call(lambda: f(*args, **kwargs), implementation)
+        trace = functools.partial(rewriting.call, implementation=implementation)
+        return modules.call(trace, f, *args, **kwargs)
 
     return accelerated

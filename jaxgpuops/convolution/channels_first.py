@@ -20,6 +20,8 @@ def _is_filter(layer: Layer) -> bool:
     axes = layer.axes
     if not all(a.stride == a.dilation == a.spread == 1 and min(a.low, a.high) >= 0 for a in axes):
         return False
+    if any(axis.taps == 1 and axis.extended for axis in axes):  # To a filter that is a batch axis.
+        return False
     # Most products of so large a filter meet padding. Skipping those pays for the transpositions.
     is_mostly_padding = any(2 * axis.size < 3 * axis.taps and axis.extended for axis in axes)
     is_faster = layer.groups < FEWEST_CHANNELS or not is_mostly_padding

@@ -130,3 +130,33 @@ def test_a_type_that_no_kernel_takes_is_left_alone(how):
 def test_empty_arrays(shape, implementation):
     x, w = np.ones(shape, np.float32), np.ones((3, 2, 1), np.float32)
     assert_same(jgo.accelerate(SAME, implementation=implementation)(x, w), SAME(x, w))
+
+
+def test_nnx_modules_are_differentiated_and_updated():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    def train(model, rate, x):
+        loss, gradients = nnx.value_and_grad(lambda model: (model(x) ** 3).mean())(model)
+        for parameter, gradient in zip(
+            *map(nnx.to_flat_state, (nnx.state(model, nnx.Param), gradients)), strict=True
+        ):
+            parameter[1][...] -= rate * gradient[1][...]
+        return loss
+
+    def after_two_steps(transform):
+        rngs = nnx.Rngs(0)
+        layers = (
+            nnx.Conv(2, 3, 3, rngs=rngs),
+            nnx.BatchNorm(3, rngs=rngs),
+            nnx.Dropout(0.5, rngs=rngs),
+        )
+        model, x = nnx.Sequential(*layers), matrices(2, 5, 2)
+        losses = [transform(train)(model, 0.1, x) for _ in range(2)]
+        return jax.tree.leaves(
+            (losses, nnx.state(model, nnx.Param, nnx.BatchStat), transform(model)(x))
+        )
+
+    expected = after_two_steps(lambda f: f)
+    for transform in jgo.accelerate, lambda f: jgo.accelerate(nnx.jit(f) if f is train else f):
+        for result, values in zip(after_two_steps(transform), expected, strict=True):
+            np.testing.assert_allclose(result, values, 1e-3, 1e-4)

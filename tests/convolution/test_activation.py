@@ -184,6 +184,14 @@ def test_a_function_of_traced_values_has_their_gradients(implementation):
 def test_an_eager_call_sees_a_changed_closure():
     for scale in 2.0, 3.0:
         assert jgo.conv(ONE, ONE, activation=lambda z: scale * z).item() == scale  # noqa: B023
+    held = np.ones(())
+    for scale in 2, 3:
+        held[...] = scale
+        assert jgo.conv(ONE, ONE, activation=lambda z: z * held).item() == scale
+
+
+def test_a_function_with_no_derivative_runs_forward():
+    assert jgo.conv(ONE, ONE, activation=lambda z: jnp.nextafter(z, 9.0)).item() == 1 + 2**-23
 
 
 def test_integers_complex_numbers_and_tables(implementation):
@@ -205,6 +213,7 @@ def test_integers_complex_numbers_and_tables(implementation):
 
 @pytest.mark.quick(
     "reference-conv-second",
+    "reference-conv-second in the data",
     "reference-conv_transpose-transposed twice",
     "interpret-conv-vmap of grad",
 )
@@ -254,6 +263,7 @@ def test_remat_stores_no_slopes_in_its_first_run():
         ("relu", TypeError, "activation='relu' is not a function"),
         (jax.nn.softmax, TypeError, "activation=softmax can't be applied to each sum"),
         (lambda z: z - z.mean(), ValueError, "depends on several"),
+        (lambda z: z / z.size, ValueError, "depends on several"),
         (jnp.flip, ValueError, "depends on several"),
         (jnp.cumsum, ValueError, "into shape"),
         (lambda z: (z, z), TypeError, "returns tuple"),

@@ -358,3 +358,24 @@ def test_more_than_2_to_the_31_elements():
 
     y, gradient = ends(jnp.ones((2048, 3, 1), "bfloat16"))
     assert (y.tolist(), gradient.tolist()) == ([3, 3, 1, 2], [2, 1, 2, 1])
+
+
+@pytest.mark.quick("int8")
+@pytest.mark.parametrize("dtype", ["int8", "bool", "uint16", "int32", "float16", "complex64"])
+def test_the_kernel_compiles_for_any_type(dtype):
+    def f(x, w, state, ids):
+        how = {"segment_ids": ids, "return_state": True, "implementation": "pallas"}
+        return jgo.causal_conv(x, w, state=state, **how)
+
+    shapes = (2, 64, 8), (8, 3, 1), (2, 2, 8)
+    compiled = compile_for_gpu(f, *((shape, dtype) for shape in shapes), ((2, 64), "int8"))
+    assert "causal_conv" in compiled.as_text()
+
+
+@pytest.mark.parametrize(("taps", "method"), [(3, "direct"), (1, "direct"), (3, "fft")])
+def test_export_with_a_symbolic_batch(taps, method):
+    f = functools.partial(jgo.causal_conv, w=ONES[:, :taps], return_state=True, method=method)
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 5, 1"), np.float32)
+    y, state = jax.export.export(jax.jit(f))(spec).call(X)
+    np.testing.assert_allclose(y, np.minimum(X.cumsum(1), taps), 1e-6)
+    assert_same(state, X[:, : taps - 1])

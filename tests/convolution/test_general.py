@@ -56,6 +56,7 @@ LIKE_LAX = {
     ),
     "default layout": ((2, 3, 7, 6), (4, 3, 2, 3), {"padding": "SAME", "window_strides": (2, 1)}),
     "SAME_LOWER": ((2, 3, 8), (4, 3, 4), {"padding": "SAME_LOWER", "rhs_dilation": (3,)}),
+    "one padded tap": ((2, 1, 4, 5), (1, 1, 1, 3), {"padding": [(1, 2), (1, 1)]}),
     "lower case": ((2, 3, 8), (4, 3, 4), {"padding": "same"}),
     "batch groups": ((6, 2, 5, 4), (6, 2, 2, 2), {"batch_group_count": 3}),
     "cropped": ((1, 2, 9), (2, 1, 2), {"padding": [(-2, -3)], "feature_group_count": 2}),
@@ -71,7 +72,11 @@ LIKE_LAX = {
 
 
 @pytest.mark.quick(
-    "reference-default layout", "reference-SAME_LOWER", "reference-numbers", "interpret-lower case"
+    "reference-default layout",
+    "reference-one padded tap",
+    "reference-SAME_LOWER",
+    "reference-numbers",
+    "interpret-lower case",
 )
 @pytest.mark.parametrize("name", LIKE_LAX)
 def test_results_and_gradients_are_those_of_lax(name, implementation):

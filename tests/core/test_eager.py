@@ -48,6 +48,7 @@ def test_every_operation_has_a_call():
         for name in module.__all__
         if inspect.isfunction(getattr(module, name))
     }
+    names |= {"conv, activated"}
     names -= {"accelerate", "explain", "linalg.eigh", "linalg.eigvalsh"}
     assert names | {"team.parallel_for", "team.parallel_reduce"} == set(CALLS)
 

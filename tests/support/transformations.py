@@ -45,6 +45,8 @@ TRANSFORMS = {
     "weights alone": lambda f: jax.grad(loss_of(f), 1),
     "bias alone": lambda f: jax.grad(loss_of(f), 2),
     "second": lambda f: gradients_of(squared_gradient(loss_of(f))),
+    "second in the data": lambda f: jax.hessian(loss_of(f)),
+    "reverse twice in the bias": lambda f: jax.jacrev(jax.grad(loss_of(f), 2), 2),
     "third": lambda f: gradients_of(squared_gradient(squared_gradient(loss_of(f)))),
     "jacrev": lambda f: jax.jacrev(f, (0, 1, 2)),
     "remat": lambda f: gradients_of(loss_of(jax.checkpoint(f))),

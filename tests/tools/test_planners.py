@@ -81,7 +81,8 @@ def test_a_benchmark_problem_gets_a_timed_tiling_that_traces(stored):
     assert case.us[tiling] < 1.15 * min(case.us.values())
     function, operands = stored.planner.program(tiling, team.Target(stored.device))
     with team.kernel_settings():
-        assert jax.eval_shape(function, *operands).dtype == operands[0].dtype
+        (result,) = jax.tree.leaves(jax.eval_shape(function, *operands))
+    assert result.dtype == operands[0].dtype
 
 
 def test_a_call_s_problems_are_listed_once():

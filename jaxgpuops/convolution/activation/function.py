@@ -1,22 +1,24 @@
 """Traces a user's activation on one number, and says whether a kernel can apply it."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Literal, jaxpr_as_fun, jaxprs_in_params
 
 from jaxgpuops._core import wide
 from jaxgpuops._core.arguments import checked_kind
+from jaxgpuops._core.eager import replay
 from jaxgpuops.fusion import jaxprs
 from pallas_kernels import team
-from pallas_kernels.activation import Activation, compiled, times_slopes
+from pallas_kernels.activation import Activation, compiled
 from pallas_kernels.team.arithmetic import FUNCTIONS
 from pallas_kernels.team.compiler.translate import Unsupported
 
@@ -60,6 +62,9 @@ def _traced(f: Callable[[jax.Array], Sequence[jax.Array]], dtype: np.dtype) -> A
 
 
 def _activation(name: str, closed: Any) -> Activation:
+    # Copies: while JAX's 32-bit form of a NumPy number lives, JAX sees no change to that number.
+    jaxpr, numbers = replay.without_literals(closed)
+    closed = jaxprs.with_constants(ClosedJaxpr(jaxpr, ()), list(map(copy.copy, numbers)))
     return Activation(name, closed, jaxprs.outline(closed))
 
 
@@ -76,17 +81,6 @@ def with_slopes(activation: Activation) -> Activation:
 
 def only(activation: Activation, wanted: Sequence[bool]) -> Activation:
     return _activation(activation.name, jaxprs.pruned(activation.jaxpr, wanted, kept=True)[0])
-
-
-def through_slopes(values: jax.Array, slopes: jax.Array) -> jax.Array:
-    """`times_slopes`, rounded once."""
-    dtype = team.sum_type(values.dtype, slopes.dtype)
-    return times_slopes(values.astype(dtype), slopes.astype(dtype)).astype(values.dtype)
-
-
-def differentiably_through_slopes(values: jax.Array, slopes: jax.Array) -> jax.Array:
-    """The same values. That one is linear, but has no derivative in a slope of zero."""
-    return jnp.where((slopes == 0) & ~jnp.isfinite(values), 0, values) * slopes
 
 
 def why_not_in_a_thread(activation: Activation | None) -> str | None:
@@ -108,6 +102,11 @@ def _other_steps(jaxpr: Any) -> Iterator[str]:
             name != "broadcast_in_dim" or equation.invars[0].aval.shape
         ):
             yield name
+
+
+def _literals(closed: Any) -> set[Hashable]:
+    atoms = (atom for equation in jaxprs.walk(closed.jaxpr) for atom in equation.invars)
+    return {jaxprs.contents(atom.val) for atom in atoms if isinstance(atom, Literal)}
 
 
 def _mixes_elements(f: Function, dtype: np.dtype) -> bool:
@@ -167,14 +166,19 @@ def _why_unfused(name: str, f: Function, closed: Any) -> str | None:
         return "reads an array or has an effect"
     with _tracing(dtype):
         of_array = jax.make_jaxpr(f)(jax.ShapeDtypeStruct(np.shape(_SAMPLES), dtype))
-    if other := next(_other_steps(of_array.jaxpr), None):
-        if _mixes_elements(f, dtype):
-            raise ValueError(_not_elementwise(name, "one result depends on several of them"))
+    other = next(_other_steps(of_array.jaxpr), None)
+    may_read_the_shape = not _literals(of_array) <= _literals(closed)
+    if (other or may_read_the_shape) and _mixes_elements(f, dtype):
+        raise ValueError(_not_elementwise(name, "one result depends on several of them"))
+    if other:
         return f"uses `{other}`"
     if team.is_complex(dtype):
         return "has complex sums"
-    if dtype.kind == "f":
-        closed = _traced(functools.partial(_values_and_slopes, closed), dtype)
+    try:
+        if dtype.kind == "f":
+            closed = _traced(functools.partial(_values_and_slopes, closed), dtype)
+    except NotImplementedError:
+        return "has no derivative"
     if _reads_outside(closed):
         return "reads an array in its derivative"
     return why_not_in_a_thread(_activation(name, closed)) and "a thread can't run"

@@ -17,7 +17,7 @@ from jax.interpreters import ad
 from jaxgpuops._core import rule_primitive, sharding
 from jaxgpuops._core.primitive import define
 from jaxgpuops.convolution import primitive, reference
-from jaxgpuops.convolution.activation.function import differentiably_through_slopes, through_slopes
+from jaxgpuops.convolution.activation.slopes import product_jvp, through_slopes
 from jaxgpuops.convolution.kernels import Pass, Plan
 from jaxgpuops.convolution.layer import Layer
 from pallas_kernels import team
@@ -61,13 +61,11 @@ def _in_steps(
     data: jax.Array,
     cotangent: jax.Array,
     slopes: jax.Array,
-    *,
-    multiply: Callable[..., jax.Array] = through_slopes,
     **params: Any,
 ) -> list[jax.Array]:
     """With the products and their sums in plain JAX."""
     _, bias, *stored = _result_types(data, cotangent, slopes, **params)
-    products, rank = multiply(cotangent, slopes), len(params["layer"].axes)
+    products, rank = through_slopes(cotangent, slopes), len(params["layer"].axes)
     (weights,) = weights_pass(*[data, products][:: 1 if params["role"] == "y" else -1])
     sums = reference.sum_to((*bias.shape[:-1], *[1] * rank), products).astype(bias.dtype)
     sums = jnp.broadcast_to(sums.squeeze(range(-rank - 1, -1)), bias.shape)
@@ -120,7 +118,7 @@ def _kernel(plan: Any, target: team.Target, *operands: jax.Array, **params: Any)
 
 def _jvp(primals: Any, tangents: Any, *, implementation: Any, **params: Any) -> Any:
     plain = functools.partial(_WEIGHTS, implementation=implementation, **_plain_params(**params))
-    f = functools.partial(_in_steps, plain, multiply=differentiably_through_slopes, **params)
+    f = functools.partial(_in_steps, plain, **params)
     return rule_primitive.partial_jvp(f, primals, tangents)
 
 
@@ -182,11 +180,7 @@ _tangent = rule_primitive.define(
     "activation_tangent",
     lambda total, slopes, *_, **__: [through_slopes(total, slopes)],
     lambda total, *_, **__: [total],
-    lambda primals, tangents, **_: jax.jvp(
-        lambda total, slopes: [differentiably_through_slopes(total, slopes)],
-        primals[:2],
-        type(primals)(map(ad.instantiate_zeros, tangents[:2])),
-    ),
+    lambda primals, tangents, **_: product_jvp(primals[:2], tangents[:2]),
     _transpose_tangent,
 )
 

@@ -134,7 +134,7 @@ def convolve(
 
 def _next_state(reach: int, names: tuple[str, ...], *operands: jax.Array) -> jax.Array:
     state = masks.next_state(dict(zip(names, operands, strict=True)), reach)
-    return jnp.broadcast_to(state, (len(operands[0]), *state.shape[1:]))
+    return jnp.broadcast_to(state, (operands[0].shape[0], *state.shape[1:]))
 
 
 def _check_shape(name: str, array: jax.Array, shape: tuple[Any, ...], meaning: str) -> jax.Array:

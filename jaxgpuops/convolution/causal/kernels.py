@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxgpuops.convolution.activation.function import through_slopes
+from jaxgpuops.convolution.activation.slopes import through_slopes
 from jaxgpuops.convolution.causal import masks
-from jaxgpuops.convolution.causal.masks import Arrays
 from pallas_kernels import team
 from pallas_kernels.activation import Activation
 from pallas_kernels.convolution.causal import backward, forward, plan
@@ -53,34 +52,34 @@ def backward_plan(problem: Problem, summed: tuple[int, ...], device: team.Device
     )
 
 
-def _for_kernels(problem: Problem, arrays: Arrays) -> Problem:
-    """Its `arrays` are the operands, with ids that never recur if a thread needs those."""
-    arrays = dict(arrays)
+def _for_kernels(problem: Problem) -> Problem:
+    """With ids that never recur, if a thread needs those."""
+    arrays = dict(problem.arrays)
     if "segment_ids" in arrays and problem.compares_ids and problem.length > 1:
         arrays["segment_ids"] = numbers = masks.segment_numbers(arrays)
         if "state_segment_ids" in arrays:
             arrays["state_segment_ids"] = jnp.zeros([1] * len(problem.batch), numbers.dtype)
-    return dataclasses.replace(problem, arrays=arrays)
+    return problem.on(arrays)
 
 
 def convolve(
     target: team.Target,
     problem: Problem,
-    arrays: Arrays,
     activation: Activation | None,
     returns_state: bool,
 ) -> list[jax.Array]:
-    problem = _for_kernels(problem, arrays)
+    problem = _for_kernels(problem)
     return forward.convolve(
         plan.forward(problem), target, problem.arrays, activation, returns_state
     )
 
 
 def _reversed_in_time(
-    target: team.Target, problem: Problem, arrays: Arrays, wanted: Mapping[str, Any]
+    target: team.Target, problem: Problem, wanted: Mapping[str, Any]
 ) -> dict[str, jax.Array]:
     """The gradients in the data and the state: the same filter, on the reversed cotangent."""
     margin, whole = problem.reach * ("state" in wanted), [(0, 0)] * len(problem.batch)
+    arrays = problem.arrays
     cotangent = jnp.pad(arrays["cotangent"], [*whole, (margin, 0), (0, 0)])
     own = {"x": jnp.flip(cotangent, -2), "w": arrays["w"]}
     if "segment_ids" in arrays:
@@ -88,7 +87,7 @@ def _reversed_in_time(
             jnp.pad(masks.segment_numbers(arrays), [*whole, (margin, 0)]), -1
         )
     dtype = wanted.get("state", wanted.get("x")).dtype  # The state's holds x's.
-    (both,) = convolve(target, Problem(own, problem.dilation, dtype), own, None, False)
+    (both,) = convolve(target, Problem(own, problem.dilation, dtype), None, False)
     state, x = jnp.split(jnp.flip(both, -2), [margin], -2)
     found = {"state": state, "x": masks.zero_past_lengths(x, arrays)}
     return {k: jnp.broadcast_to(found[k], x.shape).astype(x.dtype) for k, x in wanted.items()}
@@ -112,11 +111,10 @@ def gradients(
     target: team.Target,
     summed: tuple[int, ...],
     problem: Problem,
-    arrays: Arrays,
     slope: Activation | None,
     wanted: Mapping[str, Any],
 ) -> dict[str, jax.Array]:
-    arrays, found = dict(arrays), {}
+    arrays, found = dict(problem.arrays), {}
     state_cotangent = arrays.pop("state_cotangent", None)
     arrays["cotangent"] = jnp.broadcast_to(
         arrays["cotangent"], (*problem.batch, *arrays["x"].shape[-2:])
@@ -124,12 +122,14 @@ def gradients(
     if not problem.is_short:
         cotangent = arrays.pop("cotangent")
         if slope:
-            cotangent = through_slopes(cotangent, *convolve(target, problem, arrays, slope, False))
+            cotangent = through_slopes(
+                cotangent, *convolve(target, problem.on(arrays), slope, False)
+            )
         arrays["cotangent"], slope = masks.zero_past_lengths(cotangent, arrays), None
         if of_data := {name: x for name, x in wanted.items() if name in ("x", "state")}:
-            found = _reversed_in_time(target, problem, arrays, of_data)
+            found = _reversed_in_time(target, problem.on(arrays), of_data)
     if rest := {name: x for name, x in wanted.items() if name not in found}:
-        own = _for_kernels(problem, arrays)
+        own = _for_kernels(problem.on(arrays))
         tiling = plan.backward(own, summed, target.device)
         found |= backward.gradients(tiling, target, own.arrays, slope, rest)
     if state_cotangent is not None:

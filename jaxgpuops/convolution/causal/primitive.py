@@ -17,6 +17,7 @@ from jaxgpuops._core import axes, limits, rule_primitive, sharding, wide
 from jaxgpuops._core.operation import Operation, Route
 from jaxgpuops._core.primitive import OperationPrimitive, define
 from jaxgpuops.convolution.activation import function
+from jaxgpuops.convolution.activation.slopes import through_slopes
 from jaxgpuops.convolution.causal import kernels, reference
 from jaxgpuops.convolution.causal.masks import Arrays
 from jaxgpuops.convolution.primitive import as_type, summed_axes
@@ -30,8 +31,8 @@ _DIFFERENTIABLE = "x", "w", "bias", "state"
 _TANGENTS = {f"d{name}": name for name in _DIFFERENTIABLE}
 _COTANGENTS = "cotangent", "state_cotangent"
 
-# (problem, arrays, activation, returns_state) -> y, and perhaps the next state.
-Convolve = Callable[[Problem, Arrays, Activation | None, bool], list[jax.Array]]
+# (problem, activation, returns_state) -> y, and perhaps the next state.
+Convolve = Callable[[Problem, Activation | None, bool], list[jax.Array]]
 
 
 def call(primitive: OperationPrimitive, arrays: Arrays, **params: Any) -> list[jax.Array]:
@@ -93,7 +94,6 @@ def _tangent_by(
     problem: Problem,
     slope: Activation | None,
     returns_state: bool,
-    multiply: Callable[..., jax.Array] = function.through_slopes,
 ) -> list[jax.Array]:
     arrays = _without(_TANGENTS, problem.arrays)
     types = _result_types(problem, returns_state)
@@ -107,33 +107,30 @@ def _tangent_by(
             for k, x in arrays.items()
             if k in names
         }
-        own = Problem({**arrays, **moved}, problem.dilation, problem.result_type)
-        return convolve(own, own.arrays, None, returns_state)
+        return convolve(problem.on({**arrays, **moved}), None, returns_state)
 
     of_data = moving(("x", "state"), _without(["bias"], arrays), returns_state)
     y = functools.reduce(jnp.add, [*of_data[:1], *moving(("w", "bias"), arrays, False)])
     if slope:
-        y = multiply(
-            y,
-            *convolve(Problem(arrays, problem.dilation, problem.result_type), arrays, slope, False),
-        )
+        y = through_slopes(y, *convolve(problem.on(arrays), slope, False))
     return [
         jnp.broadcast_to(x, like.shape) for x, like in zip([y, *of_data[1:]], types, strict=True)
     ]
 
 
 def _tangent_jvp(primals: Any, tangents: Any, *, implementation: Any, **params: Any) -> Any:
-    def convolve(problem: Problem, arrays: Arrays, activation: Any, returns_state: bool) -> Any:
+    def convolve(problem: Problem, activation: Any, returns_state: bool) -> Any:
         how = {"dilation": problem.dilation, "dtype": problem.result_type, "activation": activation}
         return call(
-            forward, arrays, returns_state=returns_state, implementation=implementation, **how
+            forward,
+            problem.arrays,
+            returns_state=returns_state,
+            implementation=implementation,
+            **how,
         )
 
     in_steps = _on_problem(functools.partial(_tangent_by, convolve))
-    multiply = function.differentiably_through_slopes
-    return _differentiated(
-        functools.partial(in_steps, multiply=multiply, **params), primals, tangents
-    )
+    return _differentiated(functools.partial(in_steps, **params), primals, tangents)
 
 
 def _differentiated(f: Callable[..., Any], primals: Any, tangents: Any) -> Any:
@@ -154,11 +151,8 @@ def _tangent_transpose(
         cotangents = [jnp.broadcast_to(zeros, shape), cotangents[1]]
     arrays |= {k: x for k, x in zip(_COTANGENTS, cotangents, strict=False) if x is not None}
     rank = arrays["x"].ndim - 2
-    shared = jnp.broadcast_shapes(
-        *(arrays[k].shape[:rank] for k in ("w", "bias") if k in arrays),
-        *(wanted[k].shape[:rank] for k in ("w", "bias") if k in wanted),
-    )
-    summed = summed_axes(shared, [cotangents[0]])
+    shared = (x.shape[:rank] for k, x in (*arrays.items(), *wanted.items()) if k in ("w", "bias"))
+    summed = summed_axes(jnp.broadcast_shapes(*shared), [cotangents[0]])
     found = call(
         _gradients, arrays, wanted=tuple(wanted), summed=summed, is_partial=False, **params
     )
@@ -187,7 +181,7 @@ def _gradients_by(
     compute: Callable[..., Arrays], problem: Problem, slope: Any, **params: Any
 ) -> list[jax.Array]:
     types = _gradient_types(problem, **params)
-    return list(map(compute(problem, problem.arrays, slope, types).__getitem__, types))
+    return list(map(compute(problem, slope, types).__getitem__, types))
 
 
 _reference_gradients = _on_problem(functools.partial(_gradients_by, reference.gradients))
@@ -252,11 +246,9 @@ def _define(name: str, **rules: Any) -> OperationPrimitive:
 forward = _define(
     "causal_conv",
     result_types=_result_types,
-    reference=lambda problem, **params: reference.convolve(problem, problem.arrays, **params),
+    reference=reference.convolve,
     plan=_forward_plan,
-    kernel=lambda _, target, problem, **params: kernels.convolve(
-        target, problem, problem.arrays, **params
-    ),
+    kernel=lambda _, target, problem, **params: kernels.convolve(target, problem, **params),
     jvp=_forward_jvp,
     transpose=_forward_transpose,
 )

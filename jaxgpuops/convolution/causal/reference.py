@@ -1,5 +1,6 @@
 """A causal convolution and its gradients in plain lax, tap by tap."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgpuops.convolution.activation.function import differentiably_through_slopes
+from jaxgpuops.convolution.activation.slopes import through_slopes
 from jaxgpuops.convolution.causal import masks
 from jaxgpuops.convolution.causal.masks import Arrays
 from jaxgpuops.convolution.reference import sum_to
@@ -17,9 +18,11 @@ from pallas_kernels.activation import Activation
 from pallas_kernels.convolution.causal.problem import Problem
 
 
-def _sums(problem: Problem, arrays: Arrays) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=(1, 2))  # Or an eager derivative would compile its loop.
+def _sums(arrays: Arrays, dilation: int, dtype: np.dtype) -> jax.Array:
     """Zero past the lengths."""
-    dtype, length, batch = problem.sum_type, problem.length, problem.batch
+    problem = Problem(arrays, dilation, dtype)
+    length, batch = problem.length, problem.batch
     # With no state, taps that reach back further than the sequence is long all read zeros.
     margin = problem.reach if "state" in arrays else min(problem.reach, length)
     before = arrays.get("state", np.zeros(()))
@@ -50,9 +53,10 @@ def _sums(problem: Problem, arrays: Arrays) -> jax.Array:
 
 
 def convolve(
-    problem: Problem, arrays: Arrays, activation: Activation | None, returns_state: bool
+    problem: Problem, activation: Activation | None, returns_state: bool
 ) -> list[jax.Array]:
-    y = _sums(problem, arrays)
+    arrays = problem.arrays
+    y = _sums(arrays, problem.dilation, problem.sum_type)
     y = masks.zero_past_lengths(activation.of_array(y)[0], arrays) if activation else y
     results = [y.astype(problem.result_type)]
     if returns_state:
@@ -62,14 +66,14 @@ def convolve(
 
 
 def gradients(
-    problem: Problem, arrays: Arrays, slope: Activation | None, wanted: Mapping[str, Any]
+    problem: Problem, slope: Activation | None, wanted: Mapping[str, Any]
 ) -> dict[str, jax.Array]:
-    """`arrays` include the "cotangent", and perhaps the "state_cotangent"."""
-    dtype, returns_state = problem.sum_type, "state_cotangent" in arrays
+    """The problem's arrays include the "cotangent", and perhaps the "state_cotangent"."""
+    arrays, dtype = problem.arrays, problem.sum_type
 
     def linear(moved: Arrays) -> list[jax.Array]:
         wide = Problem({**arrays, **moved}, problem.dilation, dtype)
-        return [x.astype(dtype) for x in convolve(wide, wide.arrays, None, returns_state)]
+        return [x.astype(dtype) for x in convolve(wide, None, "state_cotangent" in arrays)]
 
     moved = {k: jnp.broadcast_to(arrays[k].astype(dtype), x.shape) for k, x in wanted.items()}
     results, transpose = jax.vjp(linear, moved)
@@ -78,6 +82,6 @@ def gradients(
         for name, x in zip(("cotangent", "state_cotangent"), results, strict=False)
     ]
     if slope:
-        cotangents[0] = differentiably_through_slopes(cotangents[0], *slope.of_array(results[0]))
+        cotangents[0] = through_slopes(cotangents[0], *slope.of_array(results[0]))
     (found,) = transpose(cotangents)
     return {name: sum_to(x.shape, found[name]).astype(x.dtype) for name, x in wanted.items()}

@@ -49,17 +49,13 @@ def _next_state(own: Channels, place: Value) -> Value:
     """At this place among the last `reach` positions before the sequence's length."""
     member, problem = own.member, own.problem
     position = own.length - problem.reach + place
-    values = own.data(position, 1, problem.state_type)
+    values = own.data(position, 1, team.sum_type(problem.state_type))  # Mosaic selects no bytes.
     if "segment_ids" not in own.buffers:
         return values
     count = 1 if problem.compares_ids else problem.reach
     (last,) = member.unstack(own.ids(jnp.asarray(own.length - 1, own.index_type), 1))
     fine = (own.ids(position, count) == last) | (own.positions(position, count) >= own.length)
-    return team.select(
-        member.fold(fine, jnp.logical_and),
-        values,
-        member.zeros(own.tiling.width, problem.state_type),
-    )
+    return team.select(member.fold(fine, jnp.logical_and), values, 0)
 
 
 def _threads(tiling: Tiling, returns_state: bool) -> tuple[Shape, Shape]:

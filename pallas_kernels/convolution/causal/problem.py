@@ -31,6 +31,9 @@ class Problem:
     dilation: int
     result_type: np.dtype
 
+    def on(self, arrays: Mapping[str, Any]) -> "Problem":
+        return dataclasses.replace(self, arrays=arrays)
+
     @functools.cached_property
     def batch(self) -> Shape:
         rank = self.arrays["x"].ndim - 2

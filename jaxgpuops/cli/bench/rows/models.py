@@ -16,19 +16,27 @@ from jaxgpuops.cli.bench.rows.row import Function, Row, by, normal, relative_err
 
 
 def _parameters(shapes: Mapping[str, tuple[int, ...]]) -> Parameters:
-    """Each has its outputs first, and is scaled by its inputs."""
+    """Each has its outputs first, and is scaled by its inputs. All are exact in bfloat16."""
     return {
-        name: normal(shape, "float32", seed) / math.prod(shape[1:]) ** 0.5
+        name: (normal(shape, "bfloat16", seed) / math.prod(shape[1:]) ** 0.5).astype("float32")
         for seed, (name, shape) in enumerate(shapes.items(), 1)
     }
 
 
-def _row(name: str, ours: Function, stock: Function, x: jax.Array, *others: Any) -> Row:
+def _row(
+    name: str, ours: Function, stock: Function, x: jax.Array, *others: Any, is_smooth: bool = True
+) -> Row:
+    def error(result: Any) -> float:
+        """Of the gradient in the data. Finer sums would fall on the other side of some kinks."""
+        return relative_error(
+            result[0], jax.jit(stock)(x.astype("float32" if is_smooth else x.dtype), *others)[0]
+        )
+
     return Row(
         f"{name} {by(x.shape)} {x.dtype}, training step",
         ours,
         [x, *others],
-        lambda result: relative_error(result[0], jax.jit(stock)(x, *others)[0]),
+        error,
         bytes_moved=2 * x.nbytes,
         peers={"stock JAX": stock},
         tf32=True,
@@ -89,7 +97,9 @@ def mobilenet_row(shape: tuple[int, ...], dtype: str, version: int) -> Row:
         training_step, _inverted_residual_block if version == 2 else _separable_block
     )
     name = f"NCHW MobileNetV{version} block"
-    return _row(name, jgo.accelerate(step), step, normal(shape, dtype), _parameters(shapes))
+    return _row(
+        name, jgo.accelerate(step), step, normal(shape, dtype), _parameters(shapes), is_smooth=False
+    )
 
 
 def _layer_by_lax(x: jax.Array, w: jax.Array, bias: jax.Array) -> jax.Array:

@@ -14,7 +14,7 @@ Function = Callable[..., Any]
 NOISE_PERIOD = 4_194_301
 
 # The largest error of a right result, by the first operand's type. Each is at least three times
-# what the benchmark measures.
+# what the benchmark measures for one operation.
 MOST_ERROR = {
     "bfloat16": 1e-2,
     "float32": 1e-4,

@@ -222,11 +222,12 @@ class _Team:
     def _write_first(self, biases: Value, address: Value, values: list[Value]) -> list[Value]:
         """Finishes the sums, which are values[0]. Writes the first results, and returns the rest.
 
-        It goes piece by piece, so that a slope can take the register of its sum.
+        An activation goes piece by piece, so that a slope can take the register of its sum.
         """
         member, sums, pieces = self.member, values[0], []
-        for start in range(0, len(sums), PIECE):
-            part = functools.partial(member.slice, start=start, size=min(PIECE, len(sums) - start))
+        size = PIECE if self.epilogue.activation else len(sums)
+        for start in range(0, len(sums), size):
+            part = functools.partial(member.slice, start=start, size=min(size, len(sums) - start))
             own_biases = None if biases is None else part(biases)
             first, *rest = self.epilogue.results(member, part(sums), own_biases)
             at = address + 2 * start * ROW_BYTES

@@ -17,7 +17,8 @@ from pallas_kernels.team.scratch import Scratch
 from pallas_kernels.team.values import Value
 
 BARRIER_BYTES = 8
-FULL, EMPTY, EDITED, STAGE_BARRIER_BYTES = range(0, 4 * BARRIER_BYTES, BARRIER_BYTES)
+FULL, EMPTY, EDITED = range(3)
+STAGE_BARRIER_BYTES = 3 * BARRIER_BYTES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +32,8 @@ class Ring:
     editors: int  # Warps. They release each stage too.
 
     def _barrier(self, stage: Value, kind: int) -> Value:
-        return self.barriers + stage * STAGE_BARRIER_BYTES + kind
+        """Stages are a power of two apart, since a multiplication would slow a short turn."""
+        return self.barriers + stage * BARRIER_BYTES + kind * self.stages * BARRIER_BYTES
 
     def create(self, warpgroups: int) -> None:
         arrivals = {FULL: 1, EMPTY: warpgroups * WARPGROUP_WARPS + self.editors}

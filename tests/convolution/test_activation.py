@@ -62,7 +62,7 @@ def check_layer(layer, transposed, implementation, dtype="float32"):
         )
 
 
-@pytest.mark.quick("interpret-0", "reference-1", "interpret-3")
+@pytest.mark.quick("reference-1", "interpret-3")
 @pytest.mark.parametrize("seed", range(20))
 def test_random_layers(seed, implementation):
     layer = random_layer(np.random.default_rng([seed, 5]))
@@ -161,6 +161,7 @@ def clipped_gradient(z):
 clipped_gradient.defvjp(lambda z: (z, None), lambda _, g: (jnp.clip(g, -0.25, 0.25),))
 
 
+@pytest.mark.quick("reference")
 def test_functions_with_equal_values_keep_their_own_derivatives(implementation):
     z = jnp.float32([-1, 2])
     rules = (lambda z: jnp.maximum(z, 0)), surrogate, clipped_gradient
@@ -168,6 +169,7 @@ def test_functions_with_equal_values_keep_their_own_derivatives(implementation):
     assert slopes == [[0, 1], [3, 3], [0.25, 0.25]]
 
 
+@pytest.mark.quick("reference")
 def test_a_function_of_traced_values_has_their_gradients(implementation):
     def loss(x, scale, leaks, **how):
         def activation(z):
@@ -194,6 +196,7 @@ def test_a_function_with_no_derivative_runs_forward():
     assert jgo.conv(ONE, ONE, activation=lambda z: jnp.nextafter(z, 9.0)).item() == 1 + 2**-23
 
 
+@pytest.mark.quick("reference")
 def test_integers_complex_numbers_and_tables(implementation):
     def applied(function, x):
         w = np.ones((1, 2, 1), x.dtype)

@@ -71,7 +71,7 @@ def check(case, implementation, **options):
         )
 
 
-@pytest.mark.quick("interpret-1", "interpret-2", "interpret-11", "reference-4", "reference-10")
+@pytest.mark.quick("interpret-1", "interpret-2", "reference-4")
 @pytest.mark.parametrize("seed", range(40))
 def test_random_cases(seed, implementation):
     check(random_case(np.random.default_rng(seed)), implementation)
@@ -106,7 +106,7 @@ def test_any_tiling(seed, kernel_implementation, monkeypatch):
     check(random_case(rng, [4, 7, 2, 35][seed % 4], length=37), kernel_implementation)
 
 
-@pytest.mark.quick("interpret-4", "reference-4")
+@pytest.mark.quick("reference-4")
 @pytest.mark.parametrize("taps", [4, 40])
 def test_a_nan_stays_in_its_own_document(taps, implementation):
     rng = np.random.default_rng(0)
@@ -212,7 +212,7 @@ def packed_by_slices(x, w, bias, state):
     return jnp.stack(list(map(jnp.concatenate, rows)))
 
 
-@pytest.mark.quick("reference-second", "reference-jvp", "interpret-grad of vmap of w")
+@pytest.mark.quick("reference-second", "reference-grad of vmap of w")
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transformations(name, implementation):
     rng = np.random.default_rng(0)
@@ -237,7 +237,7 @@ def test_it_transposes_with_no_activation(implementation):
     assert_same(in_w, column(3, 8, 14))
 
 
-@pytest.mark.quick("reference-13", "reference-5")
+@pytest.mark.quick("reference-5")
 @pytest.mark.parametrize("seed", [0, 3, 5, 6, 8, 12, 13])
 def test_the_fft_gives_the_same(seed, implementation):
     case = random_case(np.random.default_rng(seed))

@@ -18,7 +18,6 @@ from pallas_kernels.team.values import Value
 
 BARRIER_BYTES = 8
 FULL, EMPTY, EDITED = range(3)
-STAGE_BARRIER_BYTES = 3 * BARRIER_BYTES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,8 +31,13 @@ class Ring:
     editors: int  # Warps. They release each stage too.
 
     def _barrier(self, stage: Value, kind: int) -> Value:
-        """Stages are a power of two apart, since a multiplication would slow a short turn."""
-        return self.barriers + stage * BARRIER_BYTES + kind * self.stages * BARRIER_BYTES
+        """Full and empty lie in pairs, and the edited ones follow.
+
+        A layer with narrow tiles is bound by this arithmetic, and other layouts slow it.
+        """
+        if kind == EDITED:
+            return self.barriers + (2 * self.stages + stage) * BARRIER_BYTES
+        return self.barriers + stage * (2 * BARRIER_BYTES) + kind * BARRIER_BYTES
 
     def create(self, warpgroups: int) -> None:
         arrivals = {FULL: 1, EMPTY: warpgroups * WARPGROUP_WARPS + self.editors}
@@ -81,7 +85,7 @@ def ring_scratch(rings: Mapping[str, tuple[int, int]], **others: Scratch) -> dic
     """A policy's scratch, given each ring's stages and a stage's bytes. Barriers add 1 KiB."""
     stages = sum(count for count, _ in rings.values())
     memory = {name: Scratch(shape, np.int8) for name, shape in rings.items()}
-    return {**memory, **others, "barriers": Scratch((stages, STAGE_BARRIER_BYTES), np.int8)}
+    return {**memory, **others, "barriers": Scratch((stages, 3 * BARRIER_BYTES), np.int8)}
 
 
 def open_rings(
@@ -97,7 +101,7 @@ def open_rings(
         stages, stage_bytes = member.policy.scratch[name].shape
         memory = member.address(name)
         rings.append(Ring(member, memory, barriers, stages, stage_bytes, name in resident, editors))
-        barriers += STAGE_BARRIER_BYTES * stages
+        barriers += (3 if editors else 2) * BARRIER_BYTES * stages
 
     def create(_: None) -> None:
         for ring in rings:

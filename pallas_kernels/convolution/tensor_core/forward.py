@@ -127,9 +127,12 @@ class _Team:
 
         self._for_each_tile(load_tile, ZERO, only_first=tiling.keeps_weights)
 
-    def _start_second_warpgroup(self, _: None) -> None:
-        """It waits here for the first's first products, and from then on stays a tile behind."""
-        self.member.meet(1 + self.tiling.warpgroups, self.tiling.warpgroups)
+    def _change_places(self, only: Value = None) -> None:
+        """If they alternate, one warpgroup now multiplies while the other finishes its sums."""
+        tiling, member = self.tiling, self.member
+        if tiling.alternates:
+            meet = functools.partial(member.meet, 1 + tiling.warpgroups, tiling.warpgroups)
+            meet() if only is None else member.when(only, lambda _: meet(), None)
 
     def _sum(
         self, warpgroup: Value, phase: Value, turns: tuple[Value, Value]
@@ -162,10 +165,7 @@ class _Team:
 
         steps, sums = (end - first) * tiling.chunks, member.zeros(tiling.columns // 2, SUM_TYPE)
         state = member.loop(0, steps, 1, multiply, (sums, ZERO + first, ZERO, *turns))
-        if tiling.alternates:
-            member.when(
-                (warpgroup == 0) & (turns[1] == 0) & (steps > 0), self._start_second_warpgroup, None
-            )
+        self._change_places()
         sums, (data_turn, weights_turn) = member.finish_products(state[0]), state[-2:]
         self.weights.release(weights_turn - 1, steps > 0)
         self.data.release(data_turn - 1, steps > 0)
@@ -254,11 +254,12 @@ class _Team:
             rest = self._store(first, write, [sums] * max(len(later), 1), *place)
             for result, values in zip(later, rest, strict=False):
                 self._store(result, self._write_later, values, *place)
+            self._change_places()
             return turns
 
-        if tiling.alternates:
-            self.member.when(warpgroup == 1, self._start_second_warpgroup, None)
+        self._change_places(only=warpgroup == 1)
         self._for_each_tile(compute_tile, (ZERO, ZERO))
+        self._change_places(only=warpgroup == 0)
         self.member.finish_stores()
 
 

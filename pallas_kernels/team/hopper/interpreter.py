@@ -170,6 +170,10 @@ class InterpretedWarp(HopperMember, LockstepMember):
             assert not self._has_unfenced_loads, "a stage is freed with no fence after its loads"
             self.barriers.count(int(barrier), 1)
 
+    def arrive_in_each_lane(self, barrier: Value) -> None:
+        for _ in range(WARP_SIZE):
+            self.arrive(barrier, True)
+
     def expect_bytes(self, barrier: Value, count: int) -> None:
         self.barriers.count(int(barrier), 1, count)
 

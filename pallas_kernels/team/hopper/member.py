@@ -68,6 +68,10 @@ class HopperMember(Member):
         """Once for the warp, if the mask is on."""
 
     @abc.abstractmethod
+    def arrive_in_each_lane(self, barrier: Value) -> None:
+        """Whoever waits then sees each lane's stores, as the race checker can tell."""
+
+    @abc.abstractmethod
     def expect_bytes(self, barrier: Value, count: int) -> None:
         """Arrives, and has the phase also wait for this many bytes from `load_box`."""
 

@@ -105,6 +105,9 @@ class MosaicHopperMember(HopperMember, mosaic.MosaicMember):
             lambda at, on: hopper_ptx.arrive(*at, *on), *mosaic.as_words([barrier]), mask
         )
 
+    def arrive_in_each_lane(self, barrier: Value) -> None:
+        _issue(hopper_ptx.arrive_in_each_lane, barrier)
+
     def expect_bytes(self, barrier: Value, count: int) -> None:
         _issue(functools.partial(hopper_ptx.expect_bytes, count=count), barrier)
 

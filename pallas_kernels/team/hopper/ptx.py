@@ -57,6 +57,10 @@ def arrive(barrier: ir.Value, mask: ir.Value) -> None:
     inline(f"{{{elect} @one mbarrier.arrive.shared.b64 _, [$0];}}", [barrier, mask])
 
 
+def arrive_in_each_lane(barrier: ir.Value) -> None:
+    inline("mbarrier.arrive.shared.b64 _, [$0];", [barrier])
+
+
 def expect_bytes(barrier: ir.Value, count: int) -> None:
     inline(_in_one_lane(f"mbarrier.arrive.expect_tx.shared.b64 _, [$0], {count};"), [barrier])
 

@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
+from pallas_kernels.team.device import WARP_SIZE
 from pallas_kernels.team.hopper.member import HopperMember
 from pallas_kernels.team.indexing import divide
 from pallas_kernels.team.policy import WARPGROUP_WARPS
@@ -41,7 +42,7 @@ class Ring:
 
     def create(self, warpgroups: int) -> None:
         arrivals = {FULL: 1, EMPTY: warpgroups * WARPGROUP_WARPS + self.editors}
-        arrivals |= {EDITED: self.editors} if self.editors else {}
+        arrivals |= {EDITED: self.editors * WARP_SIZE} if self.editors else {}
         for stage, (kind, count) in itertools.product(range(self.stages), arrivals.items()):
             self.member.create_barrier(self._barrier(stage, kind), count)
 
@@ -64,7 +65,7 @@ class Ring:
 
     def finish_edit(self, turn: Value) -> None:
         self.fence_loads()
-        self.member.arrive(self._barrier(divide(turn, self.stages)[1], EDITED), np.True_)
+        self.member.arrive_in_each_lane(self._barrier(divide(turn, self.stages)[1], EDITED))
 
     def read(self, turn: Value) -> Value:
         """Waits for a stage that is full and edited, and returns its address."""

@@ -77,10 +77,6 @@ def compiled(activation: Activation, size: int) -> Block:
         )
 
 
-def result_count(activation: Activation | None) -> int:
-    return len(activation) if activation else 1
-
-
 def times_slopes(cotangent: Value, slopes: Value) -> Value:
     """As in ReLU's own rule, nothing passes a slope of zero, not even NaN."""
     return jnp.where(slopes == 0, 0, cotangent) * slopes

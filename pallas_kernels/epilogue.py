@@ -12,7 +12,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.activation import Activation, result_count
+from pallas_kernels.activation import Activation
 from pallas_kernels.team import Member, Value
 
 
@@ -28,7 +28,8 @@ class Epilogue:
 
     @property
     def result_names(self) -> list[str]:
-        return ["result", *(f"result{i}" for i in range(1, result_count(self.activation)))]
+        count = len(self.activation) if self.activation else 1
+        return ["result", *(f"result{i}" for i in range(1, count))]
 
     @property
     def stored_names(self) -> list[str]:

@@ -29,6 +29,9 @@ from pallas_kernels.team import Buffer, Member, Value
 
 Totals = tuple[Value, Value]  # A thread's sums for the weights and for the bias.
 
+# The columns of `Tiling.terms`, in the order that sums each gradient from the cotangent.
+_TO_DATA, _TO_WEIGHTS = [1, 0, 2, 3], [2, 0, 1, 3]
+
 
 @dataclasses.dataclass
 class _Strip:
@@ -72,12 +75,9 @@ class _Strip:
         member, size = self.own.member, self.tiling.rows * self.tiling.width
         carried, sums = self._carried, member.zeros(size, self.own.problem.sum_type)
         sums = member.concatenate(sums, carry) if carried else sums
-        sums = member.add_products(
-            sums, cotangent, self.weights, self.terms[:, [1, 0, 2, 3]], masks
-        )
-        return member.slice(sums, carried, size), member.slice(
-            sums, 0, carried
-        ) if carried else None
+        sums = member.add_products(sums, cotangent, self.weights, self.terms[:, _TO_DATA], masks)
+        own = member.slice(sums, carried, size)
+        return own, member.slice(sums, 0, carried) if carried else None
 
     @property
     def _carried(self) -> int:
@@ -96,7 +96,7 @@ class _Strip:
             tile: Value, data: Value, cotangent: Value, masks: Value, state: Value
         ) -> Value:
             weight_sums, bias_sums, carry = state
-            terms = self.terms[:, [2, 0, 1, 3]]
+            terms = self.terms[:, _TO_WEIGHTS]
             weight_sums = member.add_products(weight_sums, cotangent, data, terms, masks)
             for row in range(0, size, tiling.width):
                 bias_sums += member.slice(cotangent, row, tiling.width)
@@ -153,9 +153,8 @@ def gradients(
             place = [a + b for a, b in zip(batch, summed, strict=True)]
             own = Channels(member, tiling, buffers, place, group * width)
             start = jnp.asarray(strip * tiling.turns, problem.index_type)
-            return _Strip(own, tiling, slope, phase, 0 if problem.is_short else first_tap).walk(
-                start, totals
-            )
+            own_tap = 0 if problem.is_short else first_tap
+            return _Strip(own, tiling, slope, phase, own_tap).walk(start, totals)
 
         def store(name: str, sums: Value, index: Value, mask: Value, offsets: Any) -> None:
             if name in wanted:
@@ -173,11 +172,8 @@ def gradients(
             weights, bias = member.loop(
                 split, math.prod(tiling.strips), tiling.splits, add_strip, zeros
             )
-            rows = tiling.splits, *tiling.filters[:-2], tiling.groups
-            channel = (
-                team.flat_index([split.astype(index_type), *batch, group], team.strides_of(rows))
-                * width
-            )
+            strides = team.strides_of((tiling.splits, *tiling.filters[:-2], tiling.groups))
+            channel = team.flat_index([split.astype(index_type), *batch, group], strides) * width
             lane, tap = np.indices((width, chunk)).reshape(2, -1)
             exists = first_tap + member.constants(tap.tolist(), problem.index_type) < problem.taps
             offsets = (lane * problem.taps + tap).tolist()

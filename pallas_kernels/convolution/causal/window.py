@@ -55,10 +55,8 @@ class Window:
 
     def _masked(self) -> Inputs:
         own, problem = self.own, self.own.problem
-        cotangent, masks = (
-            self._cotangent(own.is_live(self.first)),
-            self._masks() if self.has_ids else None,
-        )
+        cotangent = self._cotangent(own.is_live(self.first))
+        masks = self._masks() if self.has_ids else None
         overhangs = problem.length % (own.tiling.rows * problem.dilation) > 0
         data = own.data(self.oldest, self.count, problem.sum_type)
         return Inputs(data, cotangent, masks, overhangs or "lengths" in own.buffers)

@@ -90,12 +90,16 @@ def _clamp_wide(count: Any) -> Any:
     return np.minimum(np.maximum(wide, 0), wide.dtype.type(2 ** (bits - 1) - 1)).astype(widest)
 
 
+def as_integer_array(name: str, value: Any) -> jax.Array:
+    array = as_array(name, value)
+    if array.size and not jnp.issubdtype(array.dtype, np.integer):
+        raise TypeError(f"{name} has dtype {array.dtype}; pass integers.")
+    return array
+
+
 def as_counts(name: str, value: Any) -> jax.Array:
     """Integers that the caller will clamp."""
-    counts = as_array(name, jax.tree.map(_clamp_wide, value))
-    if counts.size and not jnp.issubdtype(counts.dtype, np.integer):
-        raise TypeError(f"{name} has dtype {counts.dtype}; pass integers.")
-    return counts
+    return as_integer_array(name, jax.tree.map(_clamp_wide, value))
 
 
 def check_choice(name: str, value: Any, choices: Sequence[str | None]) -> None:

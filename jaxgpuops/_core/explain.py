@@ -80,7 +80,8 @@ def _steps(jaxpr: Any, setting: Setting) -> Iterator[Step]:
             yield Step(operation.name, operands, route.name, "", note + route.reason)
         else:
             plan = route.plan
-            reason = note + "interpreted; " * route.target.interpret + plan.reason
+            reason = "; ".join(filter(None, (plan.reason, route.remark)))
+            reason = note + "interpreted; " * route.target.interpret + reason
             yield Step(operation.name, operands, plan.kernel, str(plan), reason)
 
 

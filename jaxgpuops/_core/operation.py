@@ -30,6 +30,7 @@ class Launch:
 
     plan: Plan
     target: team.Target
+    remark: str = ""  # What `explain` adds to the plan's reason.
 
 
 @dataclasses.dataclass(frozen=True)

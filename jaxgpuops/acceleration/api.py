@@ -24,7 +24,7 @@ def accelerate(
 
     Args:
         f: Any function that JAX can trace. It is traced at each call, and gets its arguments as
-            they are.
+            they are, but for Flax NNX modules: it gets copies, whose changes are written back.
         implementation: "auto", "pallas", "interpret" or "reference", for every replacement.
 
     Returns:

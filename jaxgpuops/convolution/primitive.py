@@ -195,7 +195,7 @@ def _operation(name: str, role: str) -> Operation:
         reference=functools.partial(by_lax, role),
         plan=lambda target, *operands, **params: as_pass(role, operands, params).plan(target),
         kernel=lambda plan, target, *operands, **params: as_pass(role, operands, params).run(
-            plan.chosen, target
+            plan, target
         ),
         unsupported=lambda data, *_, layer, **__: unsupported(data.ndim, len(layer.axes)),
         slower=lambda device, *operands, **params: why_slower(

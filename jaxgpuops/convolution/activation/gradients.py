@@ -44,10 +44,8 @@ def _as_plain(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _result_types(*operands: Any, **params: Any) -> list[jax.ShapeDtypeStruct]:
-    (weights,), layer = (
-        _as_plain(_WEIGHTS.operation.result_types)(*operands, **params),
-        params["layer"],
-    )
+    (weights,) = _as_plain(_WEIGHTS.operation.result_types)(*operands, **params)
+    layer = params["layer"]
     dtype, core = operands[1].dtype, layer.core_shape(params["role"])
     batch = jnp.broadcast_shapes(*(x.shape[: -len(core)] for x in operands))
     bias = jax.ShapeDtypeStruct((*layer.batch_shape("w", weights), core[-1]), team.sum_type(dtype))
@@ -105,12 +103,12 @@ def _plan(target: team.Target, *operands: Any, **params: Any) -> Plan:
 
 def _kernel(plan: Any, target: team.Target, *operands: jax.Array, **params: Any) -> list[jax.Array]:
     fused = _fused_pass(*operands, **params)
-    if not (fused and plan.chosen.tiling.problem.has_slopes):
+    if not (fused and plan.tiling.problem.has_slopes):
         plain = functools.partial(
             _WEIGHTS.operation.kernel, plan, target, **_plain_params(**params)
         )
         return _in_steps(plain, *operands, **params)
-    weights, *others = fused.run(plan.chosen, target)
+    weights, *others = fused.run(plan, target)
     weights = fused.layer.reversed_weights(weights) if params["role"] == "x" else weights
     pairs = zip(others, _result_types(*operands, **params)[1:], strict=True)
     return [weights, *(x.reshape(like.shape).astype(like.dtype) for x, like in pairs)]

@@ -65,7 +65,7 @@ def _define(role: str) -> Any:
         reference=functools.partial(_reference, role),
         plan=lambda target, *operands, **params: _pass(role, operands, **params).plan(target),
         kernel=lambda plan, target, *operands, **params: _pass(role, operands, **params).run(
-            plan.chosen, target
+            plan, target
         ),
         unsupported=lambda *operands, activation, **params: (
             plain.unsupported(*operands, **params) or function.why_not_in_a_thread(activation)

@@ -9,7 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgpuops._core import eager, limits, narrowing, sharding
-from jaxgpuops._core.arguments import as_array, as_counts, check_choice, product_type
+from jaxgpuops._core.arguments import (
+    as_array,
+    as_counts,
+    as_integer_array,
+    check_choice,
+    product_type,
+)
 from jaxgpuops._core.choice import Implementation, check_implementation
 from jaxgpuops.convolution import arguments
 from jaxgpuops.convolution.activation.function import Unfused, as_activation
@@ -157,10 +163,8 @@ def _numbers(x: Any, w: Any, bias: Any, state: Any, dilation: int) -> dict[str, 
             f"w has shape {w.shape}; it must be (C, taps, 1), with one tap or more for each of x's "
             f"{channels} channels. For weights of (C, taps), pass w[..., None]."
         )
-    arrays, reach = (
-        {"x": x, "w": w, **arguments.as_bias(bias, channels)},
-        (w.shape[1] - 1) * dilation,
-    )
+    arrays = {"x": x, "w": w, **arguments.as_bias(bias, channels)}
+    reach = (w.shape[1] - 1) * dilation
     limits.check_padded_length(0, length + reach)
     if state is not None:
         meaning = "(N, (taps - 1) * dilation, C)"
@@ -170,13 +174,6 @@ def _numbers(x: Any, w: Any, bias: Any, state: Any, dilation: int) -> dict[str, 
     return arrays
 
 
-def _as_ids(name: str, value: Any) -> jax.Array:
-    ids = as_array(name, value)
-    if ids.size and not jnp.issubdtype(ids.dtype, np.integer):
-        raise TypeError(f"{name} has dtype {ids.dtype}; pass integers.")
-    return ids
-
-
 def _masks(shape: tuple[Any, ...], ids: Any, state_ids: Any, lengths: Any) -> dict[str, jax.Array]:
     if state_ids is not None and ids is None:
         raise ValueError(
@@ -184,8 +181,8 @@ def _masks(shape: tuple[Any, ...], ids: Any, state_ids: Any, lengths: Any) -> di
             "with; pass both, or neither."
         )
     given = {
-        "segment_ids": (ids, _as_ids, shape[:2], "(N, T)"),
-        "state_segment_ids": (state_ids, _as_ids, shape[:1], "(N,)"),
+        "segment_ids": (ids, as_integer_array, shape[:2], "(N, T)"),
+        "state_segment_ids": (state_ids, as_integer_array, shape[:1], "(N,)"),
         "lengths": (lengths, as_counts, shape[:1], "(N,)"),
     }
     arrays = {
@@ -193,6 +190,5 @@ def _masks(shape: tuple[Any, ...], ids: Any, state_ids: Any, lengths: Any) -> di
         for name, (value, convert, own, meaning) in given.items()
         if value is not None
     }
-    return {
-        name: x if x.size else x.astype(np.int32) for name, x in arrays.items()
-    }  # Lists of none.
+    # An empty list arrives as floats.
+    return {name: x if x.size else x.astype(np.int32) for name, x in arrays.items()}

@@ -27,7 +27,7 @@ TEAM_SIZE = team.WARPGROUP_SIZE
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    arrays: Mapping[str, Any]  # Only their shapes and types are read.
+    arrays: Mapping[str, Any]  # A plan needs only their shapes and types.
     dilation: int
     result_type: np.dtype
 

@@ -48,7 +48,7 @@ def _skips_padding(axis: Axis) -> bool:
 def _tap_range(
     axis: Axis, cut: Cut, origin: Value, part: Value, visits_padding: Value
 ) -> tuple[Value, Value]:
-    """This thread's taps: those of its part that meet more than gaps, and mostly than padding."""
+    """This thread's taps: its part's, less those on gaps and most of those on padding."""
     step = tap_step(axis)
     length = team.round_up(team.ceil_div(axis.taps, cut.parts), cut.chunk * step)
     first: Value = part * length

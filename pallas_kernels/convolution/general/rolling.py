@@ -213,13 +213,6 @@ def convolve(
     )
 
 
-def _summed_over_warp(member: Member, sums: Value) -> Value:
-    for distance in 1, 2, 4, 8, 16:
-        shuffle = functools.partial(member.shuffle_xor, distance=distance)
-        sums = jax.tree.map(operator.add, sums, jax.tree.map(shuffle, sums))
-    return sums
-
-
 def filter_gradient(
     tiling: RollingTiling,
     target: team.Target,
@@ -283,7 +276,10 @@ def filter_gradient(
                 sums = member.when(again, lambda _: add_strips(True, None)[0], sums)
             part, writes = split, None
             if tiling.warps_share_filters:
-                sums, bias_sums = _summed_over_warp(member, (sums, bias_sums))
+                add = functools.partial(jax.tree.map, operator.add)
+                sums, bias_sums = team.collectives.join_in_warp(
+                    member, (sums, bias_sums), add, team.WARP_SIZE
+                )
                 part, lane = team.divide(split, team.WARP_SIZE)
                 writes = lane == 0
             values = epilogue.finish_unless_split(member, sums)

@@ -1,4 +1,4 @@
-"""`scipy.signal`'s convolutions, with its arguments and its values.
+"""`scipy.signal`'s convolutions and median filters, with its arguments and its values.
 
 Each also takes `implementation`. Types promote as in JAX, and `method` defaults to "direct", which
 keeps a NaN to the outputs whose window holds it.
@@ -6,7 +6,7 @@ keeps a NaN to the outputs whose window holds it.
 
 import math
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +14,30 @@ import numpy as np
 from jax import lax
 
 from jaxgpuops._core import eager, narrowing
+from jaxgpuops._core.absent import namesakes_of
 from jaxgpuops._core.arguments import as_array, as_axes, as_fill, check_choice, product_type
 from jaxgpuops._core.choice import Implementation, check_implementation
 from jaxgpuops.filtering.api import Boundary, Mode, window_for
 from jaxgpuops.filtering.method import Method
 from jaxgpuops.filtering.slide import slide
+from jaxgpuops.ndimage.arguments import as_integer, per_axis
+from jaxgpuops.ndimage.neighbourhood import check_real
+from jaxgpuops.ndimage.rank_filters import median_filter
 from pallas_kernels.filtering.problem import ABSENT, VOID, Window
 
-__all__ = ["convolve", "convolve2d", "correlate", "correlate2d", "fftconvolve", "oaconvolve"]
+__all__ = [
+    "convolve",
+    "convolve2d",
+    "correlate",
+    "correlate2d",
+    "fftconvolve",
+    "medfilt",
+    "medfilt2d",
+    "oaconvolve",
+]
+
+if not TYPE_CHECKING:  # Or a type checker would accept every name.
+    __getattr__ = namesakes_of(__name__, "scipy.signal")
 
 _BOUNDARIES: dict[str, Boundary] = {
     "fill": "constant",
@@ -178,6 +194,44 @@ def oaconvolve(
 ) -> jax.Array:
     """The same as `fftconvolve`, whose kernels already cut long data into overlapping tiles."""
     return fftconvolve(in1, in2, mode, axes, implementation=implementation)
+
+
+@eager.cached(volume=eager.factor)
+def medfilt(
+    volume: Any, kernel_size: Any = None, *, implementation: Implementation = "auto"
+) -> jax.Array:
+    """The median of a box around each element, with zeros outside the array.
+
+    Args:
+        volume: A real array of any rank.
+        kernel_size: An odd size, or one for each axis. The default is 3.
+        implementation: "auto", "pallas", "interpret" or "reference".
+    """
+    volume = jnp.atleast_1d(as_array("volume", volume))
+    return _medians("volume", volume, kernel_size, implementation)
+
+
+@eager.cached(input=eager.factor)
+def medfilt2d(
+    input: Any, kernel_size: Any = 3, *, implementation: Implementation = "auto"
+) -> jax.Array:
+    """`medfilt` of a matrix."""
+    if (input := as_array("input", input)).ndim != 2:
+        raise ValueError(
+            f"input has shape {input.shape}, and must be a matrix; use medfilt for other ranks, or "
+            "vmap for a batch."
+        )
+    return _medians("input", input, kernel_size, implementation)
+
+
+def _medians(
+    name: str, x: jax.Array, kernel_size: Any, implementation: Implementation
+) -> jax.Array:
+    check_real(name, x.dtype)
+    sizes = per_axis("kernel_size", 3 if kernel_size is None else kernel_size, x.ndim)
+    if not all(as_integer("kernel_size", size, least=1) % 2 for size in sizes):
+        raise ValueError(f"kernel_size={kernel_size!r} is even along an axis; use odd sizes.")
+    return median_filter(x, sizes, mode="constant", implementation=implementation)
 
 
 def _operands(

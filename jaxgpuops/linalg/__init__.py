@@ -1,5 +1,8 @@
 """Linear algebra on batches of small matrices, in place of `jnp.linalg` and `jax.scipy.linalg`."""
 
+from typing import TYPE_CHECKING
+
+from jaxgpuops._core.absent import namesakes_of
 from jaxgpuops.linalg.direct.api import (
     cho_solve,
     cholesky,
@@ -30,3 +33,6 @@ __all__ = [
     "svd",
     "svdvals",
 ]
+
+if not TYPE_CHECKING:  # Or a type checker would accept every name.
+    __getattr__ = namesakes_of(__name__, "jax.numpy.linalg", "jax.scipy.linalg", "scipy.linalg")

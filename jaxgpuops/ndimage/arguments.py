@@ -114,15 +114,15 @@ def as_integer(name: str, value: Any, least: int | None = None, most: int | None
     return number
 
 
-def as_weights(value: Any, rank: int) -> np.ndarray | jax.Array:
+def as_weights(value: Any, rank: int, name: str = "weights") -> np.ndarray | jax.Array:
     """A NumPy array unless they are traced, so that whole numbers can be seen to be whole."""
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
     # Those on the host keep all their bits, and this array only shows their shape and kind.
-    weights = (arguments.as_array if traced else arguments.as_narrowed_array)("weights", value)
-    arguments.checked_kind("weights", weights.dtype)
+    weights = (arguments.as_array if traced else arguments.as_narrowed_array)(name, value)
+    arguments.checked_kind(name, weights.dtype)
     if weights.ndim != rank or 0 in weights.shape:
         raise ValueError(
-            f"weights has shape {weights.shape}; give it {rank} axes, one for each that is "
+            f"{name} has shape {weights.shape}; give it {rank} axes, one for each that is "
             "filtered, with a tap or more along each."
         )
     return weights if traced else np.asarray(value)

@@ -35,13 +35,13 @@ class AxisFilter(NamedTuple):
     window: Window
 
 
-def _is_inexact(dtype: np.dtype) -> bool:
+def is_inexact(dtype: np.dtype) -> bool:
     return jnp.issubdtype(dtype, np.inexact)
 
 
 def _is_whole(values: Any) -> bool:
     if isinstance(values, jax.core.Tracer):
-        return not _is_inexact(values.dtype)
+        return not is_inexact(values.dtype)
     values = np.asarray(values)
     return values.dtype.kind in "biu" or bool(
         np.all((abs(values) < np.float64(2**63)) & (np.real(values) // 1 == values))
@@ -51,7 +51,7 @@ def _is_whole(values: Any) -> bool:
 def float_type(job: Job, taps: float = math.inf) -> np.dtype:
     """Float32, unless that would lose bits of the image, or truncate to the wrong integer."""
     image, result = team.part_type(job.image.dtype), team.part_type(job.dtype)
-    if _is_inexact(result):
+    if is_inexact(result):
         is_enough = not wide.is_wide_integer(image) and max(image.itemsize, result.itemsize) <= 4
     else:
         is_enough = image.itemsize == result.itemsize == 1 and taps <= MOST_BYTE_TAPS
@@ -60,21 +60,21 @@ def float_type(job: Job, taps: float = math.inf) -> np.dtype:
 
 def cast(x: jax.Array, dtype: np.dtype) -> jax.Array:
     """As C casts on a PC: towards zero, and around the ends of a narrow or unsigned integer."""
-    if _is_inexact(dtype) or x.dtype == dtype:
+    if is_inexact(dtype) or x.dtype == dtype:
         return x.astype(dtype)
     if dtype.itemsize < 4:
         x = x.astype(np.int32)
         return (x.astype(np.uint8) if dtype == np.bool_ else x).astype(dtype)
-    if dtype.kind == "u" and _is_inexact(x.dtype):
+    if dtype.kind == "u" and is_inexact(x.dtype):
         return jnp.where(x < 0, x.astype(dtype.name[1:]).astype(dtype), x.astype(dtype))
     return x.astype(dtype)
 
 
-def _in_type(values: Any, dtype: np.dtype) -> Any:
+def in_type(values: Any, dtype: np.dtype) -> Any:
     if isinstance(values, jax.core.Tracer):
         return values.astype(dtype)
     with np.errstate(over="ignore"):
-        return np.asarray(values).astype(dtype if _is_inexact(dtype) else np.int64).astype(dtype)
+        return np.asarray(values).astype(dtype if is_inexact(dtype) else np.int64).astype(dtype)
 
 
 def _cval(job: Job, windows: Iterable[Window]) -> Any:
@@ -85,13 +85,13 @@ def _cval(job: Job, windows: Iterable[Window]) -> Any:
 def _types(job: Job, weights: Sequence[Any], cval: Any) -> tuple[np.dtype, np.dtype]:
     """What to sum in, and what the last kernel writes."""
     dtype = job.dtype
-    integers = not (_is_inexact(dtype) or _is_inexact(job.image.dtype))
+    integers = not (is_inexact(dtype) or is_inexact(job.image.dtype))
     if integers and all(map(_is_whole, [*weights, cval])):
         return team.sum_type(dtype), np.dtype(np.uint8) if dtype == np.bool_ else dtype
     sums = float_type(job, sum(map(np.size, weights)))
     if any(map(np.iscomplexobj, weights)):
         return np.result_type(sums, np.complex64), dtype
-    return sums, team.part_type(dtype) if _is_inexact(dtype) else sums
+    return sums, team.part_type(dtype) if is_inexact(dtype) else sums
 
 
 def correlate(
@@ -108,7 +108,7 @@ def correlate(
     sums, written = _types(job, [weights], cval)
     sparse = _sparse(job, [weights], cval, sums) if skips_zeros else None
     with wide.enabled_for(sums):
-        values = _in_type(weights, sums)
+        values = in_type(weights, sums)
         if skips_zeros and isinstance(values, np.ndarray):
             box = np.flip(values) if flip else values.conj()
             if taps := stencil.sparse_taps(job.image, box, windows):
@@ -124,7 +124,7 @@ def laplacian(job: Job, windows: Mapping[int, Window]) -> jax.Array | None:
         return _by_parts(job, lambda part: laplacian(part, windows))
     cval, shape = _cval(job, windows.values()), (3,) * len(windows)
     sums, written = _types(job, [np.array([1, -2, 1])], cval)
-    if not _is_inexact(job.dtype) and (_is_inexact(sums) or job.dtype == np.bool_):
+    if not is_inexact(job.dtype) and (is_inexact(sums) or job.dtype == np.bool_):
         return None
     # The centre comes once for each axis, so that a flat region sums to exactly zero.
     centre = math.prod(shape) // 2
@@ -143,7 +143,7 @@ def _stencil(
     cval: Any,
     dtype: np.dtype,
 ) -> jax.Array:
-    fill = _in_type(cval, box.dtype)
+    fill = in_type(cval, box.dtype)
     return stencil.stencil(job.image, box, taps, windows, fill, dtype, job.implementation)
 
 
@@ -151,21 +151,21 @@ def _sparse(job: Job, filters: Sequence[Any], cval: Any, sums: np.dtype) -> Spar
     """Skipping costs time, and changes nothing unless a zero can meet a NaN or an infinity."""
     has_zeros = any(isinstance(f, jax.core.Tracer) or not np.all(f) for f in filters)
     has_finite_cval = not isinstance(cval, jax.core.Tracer) and np.isfinite(cval)
-    is_finite = has_finite_cval and not _is_inexact(job.image.dtype)
-    return "filter" if has_zeros and _is_inexact(sums) and not is_finite else None
+    is_finite = has_finite_cval and not is_inexact(job.image.dtype)
+    return "filter" if has_zeros and is_inexact(sums) and not is_finite else None
 
 
 def _as_result(x: jax.Array, filters: Sequence[Any], dtype: np.dtype) -> jax.Array:
     """Keeps rounding from leaving a whole sum, such as a flat region's mean, just short."""
-    if _is_inexact(x.dtype) and not _is_inexact(dtype):
+    if is_inexact(x.dtype) and not is_inexact(dtype):
         share = sum(_shortfall(weights, x.dtype) for weights in filters)
-        x += jnp.clip(x * _in_type(share, x.dtype), -0.49, 0.49)
+        x += jnp.clip(x * in_type(share, x.dtype), -0.49, 0.49)
     return cast(x, dtype)
 
 
 def _shortfall(weights: Any, sums: np.dtype) -> Any:
     """The most that rounding takes from a flat region's sum, as a share of it."""
-    given = weights.dtype if _is_inexact(weights.dtype) else sums
+    given = weights.dtype if is_inexact(weights.dtype) else sums
     xp: Any = jnp if isinstance(weights, jax.core.Tracer) else np
     weights = lax.stop_gradient(weights).astype(sums) if xp is jnp else weights.astype(float)
     with np.errstate(invalid="ignore"):
@@ -190,7 +190,7 @@ def _slide(
     sparse: Sparse,
     flip: bool = False,
 ) -> jax.Array:
-    fill, axes = _in_type(cval, weights.dtype), tuple(windows)
+    fill, axes = in_type(cval, weights.dtype), tuple(windows)
     how = job.implementation
     return slide(job.image, weights, flip, axes, windows, fill, dtype, "direct", how, sparse)
 
@@ -217,7 +217,7 @@ def in_turn(
     cval = _cval(job, (step.window for step in passes))
     filters = [step.weights for step in passes]
     sums, written = _types(job, filters, cval)
-    if _is_inexact(sums) and not (_is_inexact(job.dtype) or averages):
+    if is_inexact(sums) and not (is_inexact(job.dtype) or averages):
         for axis, weights, window in passes:
             job = job.on(correlate(job, weights, {axis: window}, skips_zeros=skips_zeros))
         return job.image
@@ -241,7 +241,7 @@ def _unrounded_passes(
             dtype = written if step is passes[-1] else sums
             x = _slide(
                 job.on(x),
-                _in_type(step.weights, sums),
+                in_type(step.weights, sums),
                 {step.axis: step.window},
                 cval,
                 dtype,
@@ -250,9 +250,7 @@ def _unrounded_passes(
     else:
         by_axis = {step.axis: step for step in passes}
         filters = [
-            _in_type(by_axis[axis].weights, sums).reshape(
-                np.where(np.arange(x.ndim) == axis, -1, 1)
-            )
+            in_type(by_axis[axis].weights, sums).reshape(np.where(np.arange(x.ndim) == axis, -1, 1))
             for axis in sorted(by_axis)
         ]
         windows = tuple(by_axis[a].window if a in by_axis else None for a in range(x.ndim))
@@ -266,7 +264,7 @@ def means(job: Job, windows: Mapping[int, Window]) -> jax.Array:
     passes = [
         AxisFilter(axis, np.full(size, 1 / size), windows[axis]) for axis, size in sizes.items()
     ]
-    if _is_inexact(job.dtype) or not passes:
+    if is_inexact(job.dtype) or not passes:
         return in_turn(job, passes)
     for step in passes:
         exact = _whole_mean(job, step.axis, step.window)
@@ -277,7 +275,7 @@ def means(job: Job, windows: Mapping[int, Window]) -> jax.Array:
 def _whole_mean(job: Job, axis: int, window: Window) -> jax.Array | None:
     """The truncated mean, by integer arithmetic that can't overflow, if the numbers allow that."""
     x, size, cval = job.image, window.low + window.high + 1, _cval(job, [window])
-    if _is_inexact(x.dtype) or isinstance(cval, jax.core.Tracer) or size > LONGEST_EXACT_MEAN:
+    if is_inexact(x.dtype) or isinstance(cval, jax.core.Tracer) or size > LONGEST_EXACT_MEAN:
         return None
     dtype = x.dtype if x.dtype.itemsize >= 4 else np.dtype(np.int32)
     if not (_is_whole(cval) and jnp.iinfo(dtype).min <= cval <= jnp.iinfo(dtype).max):

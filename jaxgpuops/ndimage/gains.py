@@ -15,6 +15,19 @@ def checked(gain: Callable[[Magnitudes], float]) -> Callable[[Function], Functio
     return narrowing.checked("input", requested="output", bound=bound)
 
 
+def checked_morphology(function: Function) -> Function:
+    """For a sum of up to four terms, each an element with up to two of the structure's heights."""
+
+    def bound(of: Magnitudes) -> float:
+        return 4 * (of.largest("input", "cval") + 2 * of.largest("structure"))
+
+    return narrowing.checked("input", requested="output", bound=bound)(function)
+
+
+def of_selection(of: Magnitudes) -> float:
+    return 1
+
+
 def of_weights(of: Magnitudes) -> float:
     return of.total("weights")
 

@@ -15,6 +15,7 @@ from pallas_kernels.team.device import (
     present_device,
     supported_or_assumed,
 )
+from pallas_kernels.team.extremes import PACKS_INTEGERS_FROM, Network
 from pallas_kernels.team.hopper.member import HopperMember, Source, source_scratch
 from pallas_kernels.team.hopper.ring import Ring, open_rings, ring_scratch
 from pallas_kernels.team.hopper.tiles import LONGEST_BOX, ROW_BYTES, Matrix, View
@@ -68,6 +69,7 @@ __all__ = [
     "KIB",
     "LONGEST_BOX",
     "MOST_TEAMS_PER_BLOCK",
+    "PACKS_INTEGERS_FROM",
     "ROW_BYTES",
     "SECTOR_BYTES",
     "WARPGROUP_SIZE",
@@ -81,6 +83,7 @@ __all__ = [
     "HopperMember",
     "Matrix",
     "Member",
+    "Network",
     "Ring",
     "Scratch",
     "Source",

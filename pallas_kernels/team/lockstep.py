@@ -15,7 +15,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from pallas_kernels.team import arithmetic
+from pallas_kernels.team import arithmetic, extremes
 from pallas_kernels.team.device import WARP_SIZE
 from pallas_kernels.team.member import Buffer, Butterflies, Member, Offsets
 from pallas_kernels.team.values import Complex, Value
@@ -121,6 +121,20 @@ class LockstepMember(Member):
             signed = self.complex_constants(np.append(roots, -roots)[order], vector.real.dtype)
             vector = self.rounded_once(a + signed * b)
         return vector
+
+    def extreme(self, greatest: bool, element: np.dtype, a: Value, b: Value) -> Value:
+        return extremes.interpret(greatest, element, *jnp.broadcast_arrays(a, b))
+
+    def through_network(self, network: extremes.Network, element: np.dtype, vector: Value) -> Value:
+        def compare(words: jax.Array, step: jax.Array) -> tuple[jax.Array, None]:
+            place, greatest, i, j = step
+            result = extremes.interpret(greatest == 1, element, words[i], words[j])
+            return lax.dynamic_update_index_in_dim(words, result, place, 0), None
+
+        numbered = enumerate(network.steps, len(vector))
+        steps = integers(n for place, step in numbered for n in (place, *step)).reshape(-1, 4)
+        words = jnp.pad(vector, [(0, len(steps)), (0, 0)])
+        return self.take(lax.scan(compare, words, steps)[0], network.outputs)
 
     def rsqrt(self, x: Value) -> Value:
         return lax.rsqrt(x)

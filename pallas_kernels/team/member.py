@@ -17,6 +17,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from pallas_kernels.team.device import WARP_SIZE
+from pallas_kernels.team.extremes import Network
 from pallas_kernels.team.indexing import divide
 from pallas_kernels.team.policy import TeamPolicy, lane_count
 from pallas_kernels.team.values import Complex, Value, convert, part_type
@@ -243,6 +244,14 @@ class Member(abc.ABC):
     @abc.abstractmethod
     def butterflies(self, vector: Complex, levels: Sequence[Butterflies]) -> Complex:
         """The vector after each level in turn. A level's pairs hold every element once."""
+
+    @abc.abstractmethod
+    def extreme(self, greatest: bool, element: np.dtype, a: Value, b: Value) -> Value:
+        """The greater or the lesser of each `element` in these words. See `extremes.py`."""
+
+    @abc.abstractmethod
+    def through_network(self, network: Network, element: np.dtype, vector: Value) -> Value:
+        """The vector of the network's outputs. Each of its steps is an `extreme`."""
 
     @abc.abstractmethod
     def rsqrt(self, x: Value) -> Value:

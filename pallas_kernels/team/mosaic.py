@@ -22,7 +22,7 @@ from jaxlib.mlir.dialects import arith
 from jaxlib.mlir.dialects import vector as vector_dialect
 
 from pallas_kernels import compat
-from pallas_kernels.team import arithmetic, ptx
+from pallas_kernels.team import arithmetic, extremes, ptx
 from pallas_kernels.team.device import WARP_SIZE
 from pallas_kernels.team.indexing import ceil_div, divide, in_range
 from pallas_kernels.team.member import Buffer, Butterflies, Member, Offsets, State
@@ -349,6 +349,17 @@ class MosaicMember(Member):
 
         results = [(len(vector.real), vector.real.dtype)] * 2
         return Complex(*in_each_thread(emit, vector.real, vector.imag, results=results))
+
+    def extreme(self, greatest: bool, element: np.dtype, a: Value, b: Value) -> Value:
+        return _elementwise(functools.partial(extremes.emit, greatest, element), a.dtype, a, b)
+
+    def through_network(self, network: extremes.Network, element: np.dtype, vector: Value) -> Value:
+        def emit(words: Registers) -> list[Registers]:
+            for greatest, i, j in network.steps:
+                words.append(extremes.emit(greatest, element, words[i], words[j]))
+            return [[words[i] for i in network.outputs]]
+
+        return in_each_thread(emit, vector, results=[(len(network.outputs), vector.dtype)])[0]
 
     def rsqrt(self, x: Value) -> Value:
         return _refined("rsqrt", x.dtype, x, _elementwise(ptx.rough_rsqrt, x.dtype, x))

@@ -8,9 +8,9 @@ import scipy.ndimage
 import jaxgpuops as jgo
 from tests.fuzz.problem import Operand, Problem, epsilon, is_inexact
 from tests.support.helpers import random
-from tests.support.ndimage_calls import random_call
+from tests.support.ndimage_calls import LINEAR, random_call
 
-NAMES = *jgo.ndimage.__all__, "gaussian_filter", "gaussian_filter", "uniform_filter"
+NAMES = *LINEAR, "gaussian_filter", "gaussian_filter", "uniform_filter"
 FLOATS = *["float32"] * 5, *["float64"] * 4
 INTEGERS = "uint8", "int8", "int16", "uint16"
 OFFSET = 2**29  # Of wide integers. In float32 it would leave none of their low bits.

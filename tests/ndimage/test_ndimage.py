@@ -13,7 +13,7 @@ from jax.test_util import check_grads
 import jaxgpuops as jgo
 from tests.support import filter_oracle
 from tests.support.helpers import assert_same, random, run, whole_numbers
-from tests.support.ndimage_calls import random_call
+from tests.support.ndimage_calls import LINEAR, random_call
 
 
 def both(name, x, implementation, **options):
@@ -41,7 +41,7 @@ def test_the_arguments_are_scipys(name):
     "reference-uniform_filter1d",
     "interpret-uniform_filter",
 )
-@pytest.mark.parametrize("name", jgo.ndimage.__all__)
+@pytest.mark.parametrize("name", LINEAR)
 def test_random_arguments(name, implementation):
     for seed in range(1 if implementation == "interpret" else 6):
         rng = np.random.default_rng([seed, *name.encode()])
@@ -55,7 +55,7 @@ def test_random_arguments(name, implementation):
     "reference-uniform_filter1d",
     "interpret-correlate1d",
 )
-@pytest.mark.parametrize("name", [n for n in jgo.ndimage.__all__ if "gaussian" not in n])
+@pytest.mark.parametrize("name", [n for n in LINEAR if "gaussian" not in n])
 def test_integers_are_exact_and_wrap_around(name, implementation):
     types = [
         ("uint8", None),
@@ -82,7 +82,7 @@ def test_integers_are_exact_and_wrap_around(name, implementation):
     "complex64-laplace",
     "complex64-uniform_filter1d",
 )
-@pytest.mark.parametrize("name", jgo.ndimage.__all__)
+@pytest.mark.parametrize("name", LINEAR)
 @pytest.mark.parametrize("dtype", ["float64", "complex64"])
 def test_wide_and_complex_images(name, dtype, x64):
     rng = np.random.default_rng(list(name.encode()))

@@ -1,4 +1,4 @@
-"""Random arguments for the functions of `ndimage`."""
+"""Random arguments for the linear filters of `ndimage`."""
 
 import inspect
 
@@ -7,6 +7,7 @@ from tests.support import filter_oracle
 from tests.support.helpers import random, whole_numbers
 
 MODES = [*filter_oracle.BOUNDARIES, "grid-mirror", "grid-constant", "grid-wrap"]
+LINEAR = [n for n in jgo.ndimage.__all__ if getattr(jgo.ndimage, n).__module__.endswith(".filters")]
 
 
 def random_call(rng, name, whole=False):

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels import team
-from pallas_kernels.filtering.direct.staging import sweep
 from pallas_kernels.filtering.direct.tiling import Tiling
 from pallas_kernels.filtering.problem import ABSENT
+from pallas_kernels.filtering.staging import sweep
 from pallas_kernels.team import Buffer, Member, Value
 
 

@@ -154,31 +154,3 @@ class Tiling:
             team.flat_index(in_footprint, team.strides_of(self.padded_footprint)),
             team.flat_index(in_piece, self.piece_strides),
         )
-
-
-@dataclasses.dataclass(frozen=True)
-class Sweep:
-    """How a team covers a box: some threads to a row, each taking `width` elements at once."""
-
-    row_threads: int
-    width: int
-    instructions: int  # Roughly, for one thread.
-
-
-@functools.lru_cache(maxsize=4096)
-def sweep_of(box: Shape, team_size: int) -> Sweep:
-    rows, columns = math.prod(box[:-1]), box[-1]
-    row_instructions = 8 + 6 * sum(size > 1 for size in box[:-1])
-    widest = 18  # Each element in flight takes registers for its address and masks.
-
-    def with_threads(threads: int) -> Sweep:
-        groups = team.ceil_div(columns, threads * widest)
-        width = team.ceil_div(columns, threads * groups)
-        turns = team.ceil_div(rows, team_size // threads)
-        instructions = groups * (3 * width + turns * (row_instructions + 3 * width))
-        return Sweep(threads, width, instructions)
-
-    # Fewer threads than a warp would break up the accesses to a long row.
-    counts = [1 << bit for bit in range(team_size.bit_length()) if team_size % (1 << bit) == 0]
-    options = [with_threads(n) for n in counts if n >= team.WARP_SIZE or 2 * n > columns]
-    return min(options, key=lambda sweep: sweep.instructions)

@@ -1,0 +1,1 @@
+"""The primitives of rank filters and morphology."""

@@ -1,0 +1,147 @@
+"""The derivative of a rank filter is that of the element which it chose.
+
+Among equal elements that is the first, in the row-major order of the window. One operation finds
+it, and a linear one moves tangents from there, or cotangents back. See the kernels' `codes.py`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgpuops._core import sharding
+from jaxgpuops._core.choice import Implementation
+from jaxgpuops._core.operation import Operation
+from jaxgpuops._core.primitive import OperationPrimitive, define
+from jaxgpuops.filtering.params import Windows, for_every_axis
+from jaxgpuops.filtering.rank import operation, reference
+from jaxgpuops.filtering.reference import unrolling
+from pallas_kernels import team
+from pallas_kernels.filtering.rank import codes, plan
+from pallas_kernels.filtering.rank.problem import Footprint
+
+Tangents = Sequence[jax.Array | None]
+
+
+def tangent_of(
+    result: jax.Array,
+    operands: Sequence[jax.Array],
+    tangents: Tangents,
+    footprint: Footprint,
+    windows: Windows,
+    implementation: Implementation,
+) -> jax.Array:
+    """The operands are the data, the fill and perhaps a structure."""
+    how: dict[str, Any] = {
+        "footprint": footprint,
+        "windows": windows,
+        "implementation": implementation,
+    }
+    sources, *taps = _choose(*map(lax.stop_gradient, (result, *operands)), **how)
+    (dx, dfill, *dstructure), like = tangents, jax.typeof(result)
+    if dx is None:
+        total = jnp.zeros_like(result)
+    else:
+        dx, reach = sharding.broadcast_like(dx, like), codes.reach(windows)
+        (total,) = _move(
+            dx, sources, windows=reach, transposed=False, implementation=implementation
+        )
+    if dfill is not None:
+        total = jnp.where(sources == codes.of_fill(windows), dfill, total)
+    if dstructure and dstructure[0] is not None:
+        labels = codes.of_taps(footprint, windows).astype(sources.dtype)
+        total += _heights_at(taps[0], labels, dstructure[0], result)
+    return total
+
+
+def _heights_at(taps: jax.Array, labels: np.ndarray, heights: jax.Array, like: Any) -> jax.Array:
+    """A loop, since the transpose of a gather would add in any order. No turn keeps its mask."""
+
+    @jax.checkpoint
+    def height_where_chosen(label: jax.Array, height: jax.Array) -> jax.Array:
+        return jnp.where(taps == label, height, 0)
+
+    def add(total: jax.Array, tap: Any) -> tuple[jax.Array, None]:
+        return total + height_where_chosen(*tap), None
+
+    sums = team.sum_type(heights.dtype)
+    each = labels, jnp.moveaxis(heights.astype(sums), -1, 0)
+    total, _ = lax.scan(add, jnp.zeros_like(like, sums), each, unroll=unrolling([len(labels)]))
+    return total.astype(heights.dtype)
+
+
+def _code_types(*operands: Any, windows: Windows, **_: Any) -> list[jax.ShapeDtypeStruct]:
+    """Of the sources, and with a structure of the taps too."""
+    code = jax.ShapeDtypeStruct(operation.result_shape(*operands), codes.code_type(windows))
+    return [code] * (len(operands) - 2)
+
+
+def _choose_in_lax(*operands: jax.Array, **params: Any) -> list[jax.Array]:
+    results = _code_types(*operands, **params)
+    return operation.in_lax(reference.choose, results, operands[:2], operands[2:], **params)
+
+
+def _choosing_plan(target: team.Target, *operands: Any, **params: Any) -> plan.Plan:
+    problem = operation.problem_of(operands[:2], operands[2:], **params)
+    return plan.for_choosing(problem, target.device, len(operands) > 3)
+
+
+_choose: OperationPrimitive = define(
+    Operation(
+        name="rank_choice",
+        result_types=_code_types,
+        axes=operation.roles,
+        reference=_choose_in_lax,
+        plan=_choosing_plan,
+        kernel=lambda plan, target, *xs, **_: operation.run(plan, target, xs[:2], xs[2:]),
+        jvp=lambda xs, _, **params: (found := _choose(*xs, **params), [None] * len(found)),
+    )
+)
+
+
+def _moved_types(*operands: Any, **_: Any) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(operation.result_shape(*operands), operands[0].dtype)]
+
+
+def _move_in_lax(*operands: jax.Array, windows: Windows, transposed: bool) -> list[jax.Array]:
+    values, sources = jnp.broadcast_arrays(*operands)
+    move = reference.spread if transposed else reference.pick
+    return [values if 0 in values.shape else move(values, sources, for_every_axis(windows, values))]
+
+
+def _moving_plan(
+    target: team.Target, *operands: Any, windows: Windows, transposed: bool
+) -> plan.Plan:
+    windows = reference.reversed_windows(windows) if transposed else windows
+    problem = operation.problem_of(operands, (), Footprint(codes.box_of(windows)), windows)
+    return plan.for_moving(problem, target.device, transposed)
+
+
+def _move_back(
+    cotangents: Sequence[jax.Array],
+    values: Any,
+    sources: jax.Array,
+    *,
+    transposed: bool,
+    **params: Any,
+) -> Tangents:
+    (moved,) = _move(*cotangents, sources, transposed=not transposed, **params)
+    shared = [a for a, size in enumerate(values.aval.shape) if size == 1 != moved.shape[a]]
+    return [moved.sum(shared, keepdims=True), None]
+
+
+_move: OperationPrimitive = define(
+    Operation(
+        name="rank_derivative",
+        result_types=_moved_types,
+        axes=operation.roles,
+        reference=_move_in_lax,
+        plan=_moving_plan,
+        kernel=lambda plan, target, *operands, **_: operation.run(plan, target, operands),
+        jvp=lambda xs, dxs, **params: (_move(*xs, **params), _move(dxs[0], xs[1], **params)),
+        transpose=_move_back,
+    )
+)

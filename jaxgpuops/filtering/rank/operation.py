@@ -1,0 +1,69 @@
+"""What the rank filters' operations share.
+
+`windows` and `footprint` describe the data's trailing axes, as in `filtering/params.py`. The
+operands are arrays of the data's shape, then a fill with a size of one on every axis, and perhaps a
+structure with one more axis, for the footprint's taps. `vmap` may give any of them batch axes.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxgpuops._core import axes
+from jaxgpuops.filtering.params import Windows, for_every_axis
+from pallas_kernels import team
+from pallas_kernels.filtering.rank.plan import Plan
+from pallas_kernels.filtering.rank.problem import Footprint, Problem, Shape, describe
+
+
+def result_shape(*operands: Any) -> Shape:
+    return jnp.broadcast_shapes(*(x.shape[: operands[0].ndim] for x in operands))
+
+
+def roles(x: Any, *_: Any, windows: Windows, **__: Any) -> list[axes.Role]:
+    return [
+        axes.Window(*w) if w else axes.Batch(broadcasts=True) for w in for_every_axis(windows, x)
+    ]
+
+
+def _sample_axes(shared: Sequence[Any], ndim: int) -> int:
+    """The leading axes, up to the last along which the fill or the structure varies."""
+    return max((a + 1 for x in shared for a in range(ndim) if x.shape[a] != 1), default=0)
+
+
+def problem_of(images: Any, shared: Any, footprint: Footprint, windows: Windows) -> Problem:
+    x, shape = images[0], result_shape(*images, *shared)
+    samples = _sample_axes(shared, x.ndim)
+    return describe(shape, x.dtype, for_every_axis(windows, x), footprint, samples)
+
+
+def run(plan: Plan, target: team.Target, images: Any, shared: Any = ()) -> list[jax.Array]:
+    shape = result_shape(*images, *shared)
+    samples = _sample_axes(shared, len(shape))
+    images = [jnp.broadcast_to(x, shape) for x in images]
+    shared = [jnp.broadcast_to(x, shape[:samples] + x.shape[samples:]) for x in shared]
+    return plan.launch.run(target, *images, *shared)
+
+
+def in_lax(
+    compute: Callable[..., Any],
+    results: Sequence[jax.ShapeDtypeStruct],
+    images: Any,
+    shared: Any,
+    footprint: Footprint,
+    windows: Windows,
+    **params: Any,
+) -> list[jax.Array]:
+    """Calls a function of `reference.py`."""
+    if 0 in (shape := results[0].shape):
+        return [jnp.zeros(x.shape, x.dtype) for x in results]
+    images, windows = (
+        [jnp.broadcast_to(x, shape) for x in images],
+        for_every_axis(windows, images[0]),
+    )
+    footprint = footprint.reshaped((1,) * (len(shape) - len(footprint.shape)) + footprint.shape)
+    return jax.tree.leaves(
+        compute(*images, *shared, footprint=footprint, windows=windows, **params)
+    )

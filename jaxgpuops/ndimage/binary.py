@@ -1,0 +1,194 @@
+"""Binary morphology. Whatever is not zero is true.
+
+The functions share these arguments, beside those in the package's docstring:
+    structure: A static footprint. The default is a cross.
+    iterations: How often to repeat. Below 1, that is until nothing changes.
+    mask: Only where it is true may an element change.
+    border_value: What lies outside `input`.
+    brute_force: It has no effect on the result, here or in SciPy.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxgpuops._core import arguments, eager
+from jaxgpuops._core.choice import Implementation
+from jaxgpuops.ndimage.arguments import Job, as_integer
+from jaxgpuops.ndimage.neighbourhood import as_footprint, as_neighbourhood, real_job
+from jaxgpuops.ndimage.selection import HIGHEST, LOWEST, select
+
+MOST_RANK = 16  # Of a generated structure, which triples with each.
+
+Step = Callable[[jax.Array], jax.Array]
+
+
+def generate_binary_structure(rank: int, connectivity: int) -> np.ndarray:
+    """The places of a 3 x 3 x ... box that are off its centre along at most `connectivity` axes.
+
+    It is a NumPy array, so that it is static under `jit`.
+    """
+    rank, connectivity = (
+        as_integer("rank", rank, most=MOST_RANK),
+        as_integer("connectivity", connectivity),
+    )
+    off_centre = sum(axis != 1 for axis in np.indices([3] * max(rank, 0), sparse=True))
+    return np.asarray(off_centre <= max(connectivity, 1))
+
+
+@eager.cached(input=eager.factor, mask=eager.array)
+def binary_erosion(
+    input: Any,
+    structure: Any = None,
+    iterations: int = 1,
+    mask: Any = None,
+    output: Any = None,
+    border_value: Any = 0,
+    origin: Any = 0,
+    brute_force: bool = False,
+    *,
+    axes: Any = None,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """True where the structure, placed there, covers only true elements."""
+    job = _as_job(input, output, border_value, implementation)
+    repeat = _repeater(job, axes, structure, iterations, mask, origin)
+    return repeat(LOWEST, job.image).astype(job.dtype)
+
+
+@eager.cached(input=eager.factor, mask=eager.array)
+def binary_dilation(
+    input: Any,
+    structure: Any = None,
+    iterations: int = 1,
+    mask: Any = None,
+    output: Any = None,
+    border_value: Any = 0,
+    origin: Any = 0,
+    brute_force: bool = False,
+    *,
+    axes: Any = None,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """True wherever the structure reaches from a true element."""
+    job = _as_job(input, output, border_value, implementation)
+    repeat = _repeater(job, axes, structure, iterations, mask, origin)
+    return repeat(HIGHEST, job.image).astype(job.dtype)
+
+
+@eager.cached(input=eager.factor, mask=eager.array)
+def binary_opening(
+    input: Any,
+    structure: Any = None,
+    iterations: int = 1,
+    output: Any = None,
+    origin: Any = 0,
+    mask: Any = None,
+    border_value: Any = 0,
+    brute_force: bool = False,
+    *,
+    axes: Any = None,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """`iterations` erosions and then as many dilations, which removes small objects."""
+    job = _as_job(input, output, border_value, implementation)
+    repeat = _repeater(job, axes, structure, iterations, mask, origin)
+    return repeat(HIGHEST, repeat(LOWEST, job.image)).astype(job.dtype)
+
+
+@eager.cached(input=eager.factor, mask=eager.array)
+def binary_closing(
+    input: Any,
+    structure: Any = None,
+    iterations: int = 1,
+    output: Any = None,
+    origin: Any = 0,
+    mask: Any = None,
+    border_value: Any = 0,
+    brute_force: bool = False,
+    *,
+    axes: Any = None,
+    implementation: Implementation = "auto",
+) -> jax.Array:
+    """`iterations` dilations and then as many erosions, which fills small holes."""
+    job = _as_job(input, output, border_value, implementation)
+    repeat = _repeater(job, axes, structure, iterations, mask, origin)
+    return repeat(LOWEST, repeat(HIGHEST, job.image)).astype(job.dtype)
+
+
+def _as_job(input: Any, output: Any, border_value: Any, implementation: Implementation) -> Job:
+    job = real_job(input, bool if output is None else output, 0, implementation)
+    border = arguments.as_fill(border_value, arguments.as_result_type(float), "border_value") != 0
+    cval = border if isinstance(border, jax.core.Tracer) else bool(border)
+    return dataclasses.replace(job, image=job.image.astype(bool), cval=cval)
+
+
+def _repeater(
+    job: Job, axes: Any, structure: Any, iterations: int, mask: Any, origin: Any
+) -> Callable[[int, jax.Array], jax.Array]:
+    """A function that erodes an image, given `LOWEST`, or dilates it, given `HIGHEST`."""
+    axes, job = job.axes(axes), dataclasses.replace(job, dtype=np.dtype(bool))
+    iterations = as_integer("iterations", iterations, most=np.iinfo(np.int32).max)
+    structure = generate_binary_structure(len(axes), 1) if structure is None else structure
+    places = as_footprint("structure", structure, len(axes)).mask
+    around = as_neighbourhood(job, axes, None, places, None, "constant", origin, separates=False)
+    if mask is not None and (mask := arguments.as_array("mask", mask)).shape != job.image.shape:
+        raise ValueError(
+            f"mask has shape {mask.shape} and input {job.image.shape}; give them the same."
+        )
+
+    def repeat(rank: int, image: jax.Array) -> jax.Array:
+        def step(x: jax.Array) -> jax.Array:
+            result = select(job.on(x), around, rank, flip=rank == HIGHEST)
+            return result if mask is None else jnp.where(mask.astype(bool), result, x)
+
+        if iterations >= 1:
+            first = step(image)  # Under shard_map it may vary in more ways than the image.
+            return (
+                lax.fori_loop(1, iterations, lambda _, x: step(x), first)
+                if iterations > 1
+                else first
+            )
+        windows = sorted(around.windows(job, rank == HIGHEST).items())
+        own_place = (np.flip(places) if rank == HIGHEST else places)[
+            tuple(w.low for _, w in windows)
+        ]
+        return (_until_still if own_place else _unless_it_cycles)(step, image)
+
+    return repeat
+
+
+def _until_still(step: Step, image: jax.Array) -> jax.Array:
+    """A structure that holds its origin only ever removes elements, or only adds them."""
+
+    def again(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        return (x := step(state[0])), (x != state[0]).any()
+
+    return lax.while_loop(lambda state: state[1], again, again((image, image)))[0]
+
+
+def _unless_it_cycles(step: Step, image: jax.Array) -> jax.Array:
+    """Any other may go round for ever. Brent's method finds when an image comes back."""
+
+    def again(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        last, kept, count, *_ = state
+        x, kept = step(last), jnp.where(count & (count - 1) == 0, last, kept)
+        return x, kept, count + 1, (x != last).any(), (x != kept).any()
+
+    first = again((image, image, jnp.uint32(1)))
+    x, _, _, changed, _ = lax.while_loop(lambda state: state[3] & state[4], again, first)
+    return x ^ jax.pure_callback(_refuse_cycle, changed, changed, vmap_method="expand_dims")
+
+
+def _refuse_cycle(changed: Any) -> np.ndarray:
+    if np.any(changed):
+        raise ValueError(
+            "iterations is below 1, and this image never stops changing; give a count, or a "
+            "structure that holds its own origin."
+        )
+    return np.asarray(changed)

@@ -1,0 +1,1 @@
+"""Rank filters and morphology: each result is one element of its window."""

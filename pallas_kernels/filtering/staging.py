@@ -17,8 +17,6 @@ from pallas_kernels.team import Buffer, Member, Value
 
 Shape = tuple[int, ...]
 
-WIDEST_SWEEP = 18  # Each element in flight takes registers for its address and masks.
-
 
 @dataclasses.dataclass(frozen=True)
 class Sweep:
@@ -30,9 +28,10 @@ class Sweep:
 
 
 @functools.lru_cache(maxsize=4096)
-def sweep_of(box: Shape, team_size: int, widest: int = WIDEST_SWEEP) -> Sweep:
+def sweep_of(box: Shape, team_size: int) -> Sweep:
     rows, columns = math.prod(box[:-1]), box[-1]
     row_instructions = 8 + 6 * sum(size > 1 for size in box[:-1])
+    widest = 18  # Each element in flight takes registers for its address and masks.
 
     def with_threads(threads: int) -> Sweep:
         groups = team.ceil_div(columns, threads * widest)
@@ -47,17 +46,12 @@ def sweep_of(box: Shape, team_size: int, widest: int = WIDEST_SWEEP) -> Sweep:
     return min(options, key=lambda sweep: sweep.instructions)
 
 
-def sweep(
-    member: Member,
-    box: Shape,
-    visit: Callable[[list[Value], Value, Value], None],
-    widest: int = WIDEST_SWEEP,
-) -> None:
+def sweep(member: Member, box: Shape, visit: Callable[[list[Value], Value, Value], None]) -> None:
     """Calls visit(row, columns, in_box) until the team has covered the box, coalesced.
 
     `row` has a coordinate for each axis but the last; `columns` and its mask are vectors.
     """
-    plan = sweep_of(box, member.team_size, widest)
+    plan = sweep_of(box, member.team_size)
     threads = plan.row_threads
     first_row, place = team.divide(member.team_rank, threads)
 
@@ -75,28 +69,6 @@ def sweep(
     member.loop(0, box[-1], threads * plan.width, visit_columns, None)
 
 
-def locate_row(
-    axes: Sequence[Axis],
-    origin: Sequence[Value],
-    row: Sequence[Value],
-    columns: Value,
-    index_type: np.dtype,
-) -> tuple[Value, Value, Value]:
-    """Where part of a box lies in the data: its row, its columns, and which are present."""
-
-    def locate(axis: Axis, start: Value, step: Value) -> tuple[Value, Value]:
-        position = start + jnp.asarray(step, index_type)
-        position = source_position(position, axis.size, axis.low, axis.high, axis.boundary)
-        return position, team.in_range(position, axis.size)
-
-    source_columns, present = locate(axes[-1], origin[-1], columns)
-    source_row, strides = 0, team.strides_of([axis.size for axis in axes])
-    for axis, start, step, stride in zip(axes, origin, row, strides, strict=False):
-        position, inside = locate(axis, start, step)
-        source_row, present = source_row + position * stride, present & inside
-    return source_row, source_columns, present
-
-
 def stage(
     member: Member,
     source: Buffer,
@@ -109,11 +81,21 @@ def stage(
     index_type: np.dtype,
 ) -> None:
     """Starts to copy the box at `origin`. `fill` is a number, or a value of the target's type."""
+    source_strides = team.strides_of([axis.size for axis in axes])
     is_loaded = isinstance(fill, jax.Array)
     fills_zero = not (is_loaded or any(np.asarray(fill, target.dtype).tobytes()))
 
+    def locate(axis: Axis, start: Value, step: Value) -> tuple[Value, Value]:
+        position = start + jnp.asarray(step, index_type)
+        position = source_position(position, axis.size, axis.low, axis.high, axis.boundary)
+        return position, team.in_range(position, axis.size)
+
     def copy(row: list[Value], columns: Value, in_box: Value) -> None:
-        source_row, source_columns, present = locate_row(axes, origin, row, columns, index_type)
+        source_columns, present = locate(axes[-1], origin[-1], columns)
+        source_row = 0
+        for axis, start, step, stride in zip(axes, origin, row, source_strides, strict=False):
+            position, inside = locate(axis, start, step)
+            source_row, present = source_row + position * stride, present & inside
         target_row = team.flat_index(row, target_strides[:-1])
         target_columns = columns * target_strides[-1]
         ends = (source, source_row, source_columns), (target, target_row, target_columns)

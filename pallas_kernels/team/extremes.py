@@ -17,6 +17,15 @@ from pallas_kernels.team.compiler.float_functions import as_bits, total_order
 
 PACKS_INTEGERS_FROM = 9, 0  # Older GPUs compare only floats in pairs.
 
+# No instruction for float64 keeps a NaN. Between equal numbers, joining the bits orders the zeros.
+_OF_DOUBLES = (
+    "{{.reg .pred first, equal; .reg .b32 a, b, sign_a, sign_b, low, high; "
+    "setp.nan.f64 first, $1, $1; setp.{0}.or.f64 first, $1, $2, first; setp.eq.f64 equal, $1, $2; "
+    "mov.b64 {{a, sign_a}}, $1; mov.b64 {{b, sign_b}}, $2; "
+    "selp.b32 low, a, b, first; selp.b32 high, sign_a, sign_b, first; "
+    "@equal {1}.b32 high, sign_a, sign_b; mov.b64 $0, {{low, high}};}}"
+)
+
 
 class Network(NamedTuple):
     """Comparisons in a fixed order. The inputs are numbered first, and then each step's result."""
@@ -29,11 +38,8 @@ def emit(greatest: bool, element: np.dtype, a: ir.Value, b: ir.Value) -> ir.Valu
     name, bits = "max" if greatest else "min", 8 * element.itemsize
     if element == np.bool_:
         text = f"{'or' if greatest else 'and'}.b32 $0, $1, $2;"
-    elif element == np.float64:  # It has no form that keeps a NaN.
-        text = (
-            f"{{.reg .pred p; setp.nan.f64 p, $1, $2; {name}.f64 $0, $1, $2; "
-            "selp.f64 $0, 0d7FF8000000000000, $0, p;}"
-        )
+    elif element == np.float64:
+        text = _OF_DOUBLES.format(*(("gt", "and") if greatest else ("lt", "or")))
     else:
         kinds = {"i": f"s{bits}", "u": f"u{bits}"}
         kind = kinds.get(element.kind, f"NaN.{ptx.HALF_TYPES.get(element, 'f32')}")

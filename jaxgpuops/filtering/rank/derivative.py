@@ -33,14 +33,20 @@ def tangent_of(
     footprint: Footprint,
     windows: Windows,
     implementation: Implementation,
+    greatest: bool | None = None,
 ) -> jax.Array:
-    """The operands are the data, the fill and perhaps a structure."""
+    """The operands are the data, the fill and perhaps a structure. An extreme gives `greatest`."""
     how: dict[str, Any] = {
         "footprint": footprint,
         "windows": windows,
         "implementation": implementation,
     }
-    sources, *taps = _choose(*map(lax.stop_gradient, (result, *operands)), **how)
+    result, *operands = map(lax.stop_gradient, (result, *operands))
+    is_small = 1 < footprint.count <= plan.MOST_PAIRED_TAPS and result.dtype.itemsize <= 4
+    if greatest is not None and is_small and len(operands) == 2:
+        sources, *taps = _choose_extreme(*operands, greatest=greatest, **how)
+    else:
+        sources, *taps = _choose(result, *operands, **how)
     (dx, dfill, *dstructure), like = tangents, jax.typeof(result)
     if dx is None:
         total = jnp.zeros_like(result)
@@ -52,7 +58,7 @@ def tangent_of(
     if dfill is not None:
         total = jnp.where(sources == codes.of_fill(windows), dfill, total)
     if dstructure and dstructure[0] is not None:
-        labels = codes.of_taps(footprint, windows).astype(sources.dtype)
+        labels = codes.of_places(footprint.places, windows).astype(sources.dtype)
         total += _heights_at(taps[0], labels, dstructure[0], result)
     return total
 
@@ -76,7 +82,7 @@ def _heights_at(taps: jax.Array, labels: np.ndarray, heights: jax.Array, like: A
 def _code_types(*operands: Any, windows: Windows, **_: Any) -> list[jax.ShapeDtypeStruct]:
     """Of the sources, and with a structure of the taps too."""
     code = jax.ShapeDtypeStruct(operation.result_shape(*operands), codes.code_type(windows))
-    return [code] * (len(operands) - 2)
+    return [code] * (1 + (operands[-1].ndim > operands[0].ndim))
 
 
 def _choose_in_lax(*operands: jax.Array, **params: Any) -> list[jax.Array]:
@@ -98,6 +104,34 @@ _choose: OperationPrimitive = define(
         plan=_choosing_plan,
         kernel=lambda plan, target, *xs, **_: operation.run(plan, target, xs[:2], xs[2:]),
         jvp=lambda xs, _, **params: (found := _choose(*xs, **params), [None] * len(found)),
+    )
+)
+
+
+def _choose_extreme_in_lax(x: jax.Array, fill: jax.Array, **params: Any) -> list[jax.Array]:
+    def find(x: jax.Array, fill: jax.Array, greatest: bool, **window: Any) -> list[jax.Array]:
+        result = reference.extreme(x, fill, greatest=greatest, **window)
+        return reference.choose(result, x, fill, **window)
+
+    return operation.in_lax(find, _code_types(x, fill, **params), [x], [fill], **params)
+
+
+def _choosing_extreme_plan(
+    target: team.Target, x: Any, fill: Any, *, greatest: bool, **window: Any
+) -> plan.Plan:
+    problem = operation.problem_of([x], [fill], **window)
+    return plan.for_choosing_extreme(problem, target.device, greatest)
+
+
+_choose_extreme: OperationPrimitive = define(
+    Operation(
+        name="extreme_choice",
+        result_types=_code_types,
+        axes=operation.roles,
+        reference=_choose_extreme_in_lax,
+        plan=_choosing_extreme_plan,
+        kernel=lambda plan, target, x, fill, **_: operation.run(plan, target, [x], [fill]),
+        jvp=lambda xs, _, **params: (_choose_extreme(*xs, **params), [None]),
     )
 )
 

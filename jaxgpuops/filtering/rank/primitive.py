@@ -21,8 +21,7 @@ from pallas_kernels.filtering.problem import Window
 from pallas_kernels.filtering.rank import codes, plan
 from pallas_kernels.filtering.rank.problem import Footprint
 
-# The derivative of a larger box's extreme is quicker an axis at a time.
-MOST_JOINT_TAPS = 81
+MOST_JOINT_TAPS = 81  # The derivative of a larger box's extreme is quicker an axis at a time.
 
 
 def select(
@@ -100,8 +99,8 @@ def _extreme_plan(
 
 
 def _extreme_slower(device: team.Device, *operands: Any, **params: Any) -> str | None:
-    launch = _extreme_plan(team.Target(device), *operands, **params).launch
-    if launch.name == "box" and launch.tiling.level:
+    launches = _extreme_plan(team.Target(device), *operands, **params).launches
+    if any(launch.name == "box" and launch.tiling.level for launch in launches):
         return "the box exceeds shared memory, and the reference needs only a few passes"
     return None
 
@@ -128,7 +127,7 @@ def _extreme_jvp(
             "implementation": implementation,
         }
         (result,) = _extreme(x, *shared, greatest=greatest, **how)
-        x, dx = result, tangent_of(result, [x, *shared], [dx, *dshared], **how)
+        x, dx = result, tangent_of(result, [x, *shared], [dx, *dshared], greatest=greatest, **how)
     return [x], [dx]
 
 

@@ -89,11 +89,7 @@ def extreme(
     windows: Windows,
     greatest: bool,
 ) -> jax.Array:
-    def ordered(key: jax.Array) -> jax.Array:
-        """So that the extreme is the highest, unless there is a NaN. It is its own inverse."""
-        if greatest:
-            return key
-        return jnp.where(keys.has_nan(x.dtype) & (key == keys.highest(x.dtype)), key, ~key)
+    ordered = functools.partial(keys.towards, greatest, dtype=x.dtype)
 
     def join(most: jax.Array, height: jax.Array, near: jax.Array) -> jax.Array:
         return lax.max(most, ordered(_with_height(near, height)))
@@ -136,7 +132,7 @@ def choose(
     footprint: Footprint,
     windows: Windows,
 ) -> list[jax.Array]:
-    wanted, labels = _to_key(results), codes.of_taps(footprint, windows).astype(np.int32)
+    wanted, labels = _to_key(results), codes.of_places(footprint.places, windows).astype(np.int32)
 
     def compare(chosen: jax.Array, label: Any, near: jax.Array) -> jax.Array:
         code, height = label

@@ -12,7 +12,7 @@ from pallas_kernels.filtering.rank.problem import Shape
 from pallas_kernels.filtering.rank.tile import Place, Tile, launch
 from pallas_kernels.filtering.rank.tiling import Tiling
 from pallas_kernels.filtering.rank.words import Words
-from pallas_kernels.team import Buffer, Member
+from pallas_kernels.team import Buffer, Member, Value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,20 +37,28 @@ class ByNetwork:
     def policy(self) -> team.TeamPolicy:
         return self.tiling.policy(box=(math.prod(self.padded), self.words.word_type))
 
+    @property
+    def network(self) -> tuple[np.ndarray, team.Network]:
+        return networks.ranks(self.tiling.problem.footprint, self.rank, self.tiling.block)
+
+    def inputs(self, tile: Tile, first: Place) -> Value:
+        """The network's, for a block, from the staged box."""
+        member, width = tile.member, self.width
+        needed = np.array(tile.offsets_of(self.network[0]))
+        loaded = (np.unique(needed // width)[:, None] * width + np.arange(width)).ravel()
+        box, index = member.scratch["box"], tile.index_of(first)
+        near = member.load(box, index, offsets=loaded.tolist(), width=width)
+        return member.take(near, np.searchsorted(loaded, needed).tolist())
+
     def run(self, target: team.Target, data: jax.Array, fill: jax.Array) -> list[jax.Array]:
-        tiling, words, width = self.tiling, self.words, self.width
-        places, network = networks.ranks(tiling.problem.footprint, self.rank, tiling.block)
-        inputs = places @ team.strides_of(self.padded)
-        loaded = (np.unique(inputs // width)[:, None] * width + np.arange(width)).ravel()
+        words, (_, network) = self.words, self.network
 
         def body(member: Member, data: Buffer, fill: Buffer, out: Buffer) -> None:
-            tile, box = Tile(member, tiling, self.padded), member.scratch["box"]
-            tile.stage_words(data, fill, box, words)
+            tile = Tile(member, self.tiling, self.padded)
+            tile.stage_words(data, fill, member.scratch["box"], words)
 
             def select(first: Place) -> None:
-                near = member.load(box, tile.index_of(first), offsets=loaded.tolist(), width=width)
-                near = member.take(near, np.searchsorted(loaded, inputs).tolist())
-                results = member.through_network(network, words.element, near)
+                results = member.through_network(network, words.element, self.inputs(tile, first))
                 tile.store_words(out, first, results, words)
 
             tile.for_each_block(select)

@@ -112,7 +112,7 @@ class _Search:
             places = member.load(member.scratch["places"], first, offsets=range(CHUNK), width=4)
             totals += self._bytes(member.fold(self._holders(places)))
             first += CHUNK
-            return first, totals, *team.select(totals <= rank, (first, totals), (starts, before))
+            return first, totals, *team.select(totals > rank, (starts, before), (first, totals))
 
         zeros = member.zeros(self.outputs, _INDEX)
         return member.while_loop(
@@ -121,7 +121,7 @@ class _Search:
             (jnp.int32(0), zeros, zeros, zeros),
         )[2:]
 
-    def _has_nan(self) -> Value:
+    def _lacks_nan(self) -> Value:
         """NaN is sorted last, so this ends at once where there is none."""
         member, nan = self.member, keys.highest(self.kernel.tiling.problem.dtype)
 
@@ -134,7 +134,9 @@ class _Search:
             return i - 1, holders | own
 
         first = jnp.int32(self.kernel.length - 1), jnp.int32(0)
-        return self._bytes(member.while_loop(lambda s: at("keys", s[0]) >= nan, note, first)[1]) > 0
+        return (
+            self._bytes(member.while_loop(lambda s: at("keys", s[0]) >= nan, note, first)[1]) == 0
+        )
 
     def keys(self) -> Value:
         member, dtype = self.member, self.kernel.tiling.problem.dtype
@@ -149,4 +151,6 @@ class _Search:
 
         found, _ = member.loop(0, member.opaque(CHUNK), UNROLLED, step, (starts, before))
         key = self._sorted("keys", found)
-        return jnp.where(self._has_nan(), keys.highest(dtype), key) if keys.has_nan(dtype) else key
+        return (
+            jnp.where(self._lacks_nan(), key, keys.highest(dtype)) if keys.has_nan(dtype) else key
+        )

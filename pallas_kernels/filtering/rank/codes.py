@@ -15,7 +15,7 @@ import numpy as np
 from pallas_kernels import team
 from pallas_kernels.filtering.boundaries import source_position
 from pallas_kernels.filtering.problem import Window
-from pallas_kernels.filtering.rank.problem import Footprint, Shape
+from pallas_kernels.filtering.rank.problem import Shape
 from pallas_kernels.team import Value
 
 Windows = Sequence[Window | None]
@@ -44,10 +44,10 @@ def code_type(windows: Windows) -> np.dtype:
     return np.min_scalar_type(of_fill(windows))
 
 
-def of_taps(footprint: Footprint, windows: Windows) -> np.ndarray:
-    """Before any boundary is applied."""
+def of_places(places: np.ndarray, windows: Windows) -> np.ndarray:
+    """Of the window's taps, before any boundary is applied."""
     shifts = [r.low - w.low if w and r else 0 for w, r in zip(windows, reach(windows), strict=True)]
-    return (footprint.places + shifts) @ team.strides_of(box_of(reach(windows)))
+    return (places + shifts) @ team.strides_of(box_of(reach(windows)))
 
 
 def of_sources(taps: Value, positions: Sequence[Value], shape: Shape, windows: Windows) -> Value:

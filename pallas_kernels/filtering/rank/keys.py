@@ -39,14 +39,25 @@ def _reordered(bits: Value, dtype: np.dtype) -> Value:
     return bits ^ ~highest(dtype) if dtype.kind == "u" else bits
 
 
+def to_bits(compute: Compute, x: Value) -> Value:
+    """In a key's type. Apart from NaN, they are equal where keys are."""
+    bits = x if x.dtype == np.bool_ else compute("bitcast_convert_type", _bits_type(x.dtype), x)
+    return compute("convert_element_type", key_type(x.dtype), bits)
+
+
 def to_key(compute: Compute, x: Value) -> Value:
-    dtype = np.dtype(x.dtype)
-    bits = x if dtype == np.bool_ else compute("bitcast_convert_type", _bits_type(dtype), x)
-    bits = compute("convert_element_type", key_type(dtype), bits)
+    dtype, bits = np.dtype(x.dtype), to_bits(compute, x)
     if not has_nan(dtype):
         return _reordered(bits, dtype)
     infinity = np.array(np.inf, dtype).view(_bits_type(dtype)).item()
-    return jnp.where(bits & highest(dtype) > infinity, highest(dtype), _reordered(bits, dtype))
+    return jnp.where(bits & highest(dtype) <= infinity, _reordered(bits, dtype), highest(dtype))
+
+
+def towards(greatest: bool, key: Value, dtype: np.dtype) -> Value:
+    """Keys whose highest is the wanted extreme, or else a NaN. It is its own inverse."""
+    if greatest:
+        return key
+    return jnp.where(key != highest(dtype), key ^ -1, key) if has_nan(dtype) else key ^ -1
 
 
 def from_key(compute: Compute, key: Value, dtype: np.dtype) -> Value:

@@ -62,12 +62,13 @@ class Spreading:
     @property
     def policy(self) -> team.TeamPolicy:
         size, words = math.prod(self.tiling.box), Words.unpacked(self.tiling.problem.dtype)
-        return self.tiling.policy(values=(size, words.word_type), codes=(size, _INDEX))
+        return self.tiling.policy(near_values=(size, words.word_type), near_codes=(size, _INDEX))
 
     def run(self, target: team.Target, values: jax.Array, codes: jax.Array) -> list[jax.Array]:
         tiling, words = self.tiling, Words.unpacked(self.tiling.problem.dtype)
         reach = tiling.problem.footprint
-        order = np.arange(reach.count).reshape(reach.shape).T.ravel()  # A column shares its loads.
+        # Taps that differ only along the block's axes share loads, so they come together.
+        order = np.lexsort(reach.places.T[np.argsort(tiling.block)[::-1]])
         places, labels = reach.places[order], reach.count - 1 - order
 
         def add(sums: Value, _: Value, label: Value, value: Value, code: Value) -> Value:

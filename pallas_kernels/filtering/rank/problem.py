@@ -72,12 +72,21 @@ class Problem:
         return tuple(axis.size for axis in self.axes)
 
     @property
+    def windows(self) -> list[Window | None]:
+        return [axis.window for axis in self.axes]
+
+    @property
     def filtered(self) -> list[int]:
         return [a for a, axis in enumerate(self.axes) if axis.taps > 1]
 
     @property
     def reads_fill(self) -> bool:
         return any(axis.extended and not axis.repeats_data for axis in self.axes)
+
+    def along(self, kept: Sequence[int]) -> "Problem":
+        """The part of a box's extreme that lies along these axes."""
+        windows = [window if a in kept else None for a, window in enumerate(self.windows)]
+        return describe(self.shape, self.dtype, windows, Footprint(()), self.samples > 1)
 
 
 def describe(

@@ -12,13 +12,15 @@ import numpy as np
 
 from pallas_kernels import team
 from pallas_kernels.filtering import staging
+from pallas_kernels.filtering.rank import encoding
 from pallas_kernels.filtering.rank.problem import Shape
 from pallas_kernels.filtering.rank.tiling import Tiling
 from pallas_kernels.filtering.rank.words import Words
 from pallas_kernels.team import Buffer, Member, Value
 
 Place = Sequence[Value]  # Coordinates in a tile.
-Encode = Callable[[Value, int], Value]  # From values and their layer, to scratch's type.
+
+SHORTEST_COPIED_ROW = 16  # The filters' staging has a cost for each row.
 
 
 def launch(
@@ -49,32 +51,22 @@ class Tile:
     def sample(self, layer: int = 0) -> Value:
         return self.origins[layer][0] if self.tiling.problem.samples > 1 else 0
 
-    def stage(self, source: Buffer, fill: Buffer | None, target: Buffer, encode: Encode) -> None:
+    def stage(
+        self, source: Buffer, fill: Buffer | None, target: Buffer, encode: encoding.Encode
+    ) -> None:
         """Copies the box through registers. With no `fill`, zeros lie outside the data."""
-        member, tiling = self.member, self.tiling
         corners, fills = self._corners(), self._fills(fill)
-
-        def copy(row: list[Value], columns: Value, in_box: Value) -> None:
-            layers = []
-            for layer, corner in enumerate(corners):
-                start, offsets, present = staging.locate_row(
-                    tiling.problem.axes, corner, row, columns, tiling.index_type
-                )
-                words = encode(member.load(source, start, in_box & present, offsets=offsets), layer)
-                if fills:
-                    words = team.select(present, words, encode(fills[layer], layer))
-                layers.append(words)
-            words = functools.reduce(operator.or_, layers)
-            member.store(target, self.index_of([*row, 0]), words, in_box, offsets=columns)
-
-        staging.sweep(member, tiling.box, copy, staging.WIDEST_SWEEP // min(tiling.layers, 3))
+        encoding.stage(
+            self.member, self.tiling, source, corners, fills, target, self.strides, encode
+        )
 
     def stage_words(
         self, source: Buffer, fill: Buffer | None, target: Buffer, words: Words
     ) -> None:
         """Ends in a barrier."""
         member, tiling = self.member, self.tiling
-        if source.dtype == target.dtype and tiling.level == 0:
+        is_plain = source.dtype == target.dtype and tiling.level == 0
+        if is_plain and tiling.box[-1] >= SHORTEST_COPIED_ROW:
             (corner,), (filler,) = self._corners(), self._fills(fill) or [0]
             axes, box, indices = tiling.problem.axes, tiling.box, tiling.index_type
             staging.stage(member, source, axes, corner, box, target, self.strides, filler, indices)

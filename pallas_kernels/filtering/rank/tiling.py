@@ -75,6 +75,11 @@ class Tiling:
         }
         return team.TeamPolicy(self.teams, self.team_size, scratch=buffers)
 
+    def __str__(self) -> str:
+        tile, block = ("x".join(map(str, shape)) for shape in (self.tile, self.block))
+        layers = f", {self.layers} tiles to a word" if self.layers > 1 else ""
+        return f"tile {tile}, blocks of {block}{layers}"
+
     def with_blocks(self, axis: int, count: int) -> "Tiling":
         blocks = (*self.blocks[:axis], count, *self.blocks[axis + 1 :])
         return dataclasses.replace(self, blocks=blocks)
@@ -100,7 +105,7 @@ def spread_block(problem: Problem, most: int) -> Shape:
 def grown(tiling: Tiling, allowed: Callable[[Tiling], bool]) -> Tiling:
     """The tile grows along whichever axis saves most staging, for as long as that is allowed."""
     needed = list(map(team.ceil_div, tiling.problem.shape, tiling.block))
-    for factor in 2, 1.125:
+    for factor in 2, 1.125, 1.01:
         while larger := [
             candidate
             for a in free_axes(tiling.problem)

@@ -22,6 +22,7 @@ from jaxgpuops._core.choice import Implementation
 from jaxgpuops.ndimage.arguments import Job, as_integer
 from jaxgpuops.ndimage.neighbourhood import as_footprint, as_neighbourhood, real_job
 from jaxgpuops.ndimage.selection import HIGHEST, LOWEST, select
+from pallas_kernels.filtering.rank import keys
 
 MOST_RANK = 16  # Of a generated structure, which triples with each.
 
@@ -121,11 +122,18 @@ def binary_closing(
     return repeat(LOWEST, repeat(HIGHEST, job.image)).astype(job.dtype)
 
 
+def _is_nonzero(x: jax.Array) -> jax.Array:
+    if not keys.has_nan(x.dtype):
+        return x.astype(bool)
+    # By its bits, since a CPU takes a subnormal number for zero.
+    return keys.to_bits(keys.in_lax, x) & keys.highest(x.dtype) != 0
+
+
 def _as_job(input: Any, output: Any, border_value: Any, implementation: Implementation) -> Job:
     job = real_job(input, bool if output is None else output, 0, implementation)
     border = arguments.as_fill(border_value, arguments.as_result_type(float), "border_value") != 0
     cval = border if isinstance(border, jax.core.Tracer) else bool(border)
-    return dataclasses.replace(job, image=job.image.astype(bool), cval=cval)
+    return dataclasses.replace(job, image=_is_nonzero(job.image), cval=cval)
 
 
 def _repeater(
@@ -145,7 +153,7 @@ def _repeater(
     def repeat(rank: int, image: jax.Array) -> jax.Array:
         def step(x: jax.Array) -> jax.Array:
             result = select(job.on(x), around, rank, flip=rank == HIGHEST)
-            return result if mask is None else jnp.where(mask.astype(bool), result, x)
+            return result if mask is None else jnp.where(_is_nonzero(mask), result, x)
 
         if iterations >= 1:
             first = step(image)  # Under shard_map it may vary in more ways than the image.

@@ -87,7 +87,7 @@ def _fill(cval: Any, dtype: np.dtype) -> Any:
     if is_inexact(dtype):
         return in_type(cval, dtype)
     if isinstance(cval, jax.core.Tracer):
-        return cval >= 1 if dtype == np.bool_ else cval.astype(dtype)
+        return cval.astype(np.float32) >= 1 if dtype == np.bool_ else cval.astype(dtype)
     if math.isnan(cval):
         raise ValueError(f"cval=nan does not fit in {dtype}; use a number, or a float output.")
     low, high = _ends(dtype)

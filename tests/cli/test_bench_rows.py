@@ -24,6 +24,7 @@ from jaxgpuops.cli.bench.rows import (
     long_filters,
     models,
     padding,
+    rank_filters,
     scaling,
     sweep,
 )
@@ -86,6 +87,17 @@ def test_the_benchmarks_error_check_passes_right_answers_only(x64):
         peers = (f for name, f in row.peers.items() if name != "fused FFT")  # That needs a GPU.
         for f in (row.ours, *peers):
             assert row.error(f(*row.operands)) < 1e-5 < row.error(1.01 * f(*row.operands))
+
+
+def test_the_benchmarks_rank_error_checks_pass_right_answers_only(x64):
+    for row in (
+        *rank_filters.median_rows((2, 9, 12), (3, 3), "float32"),
+        *rank_filters.maximum_rows((2, 9, 12), (3, 5), "uint8"),
+        *rank_filters.disc_rows((2, 19, 22), 1),
+    ):
+        for f in (row.ours, *row.peers.values()):
+            result = jax.jit(f)(*row.operands)
+            assert row.error(result) <= row.error_bound < row.error(result[:, ::-1])
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,7 @@ def test_every_operation_has_a_call():
     }
     names |= {"conv, activated"}
     names -= {"accelerate", "explain", "linalg.eigh", "linalg.eigvalsh"}
+    names -= {"ndimage.generate_binary_structure"}
     assert names | {"team.parallel_for", "team.parallel_reduce"} == set(CALLS)
 
 

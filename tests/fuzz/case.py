@@ -26,6 +26,7 @@ from tests.fuzz import (
     masking,
     matrix_functions,
     ndimage,
+    rank,
     signal,
     singular,
 )
@@ -38,7 +39,8 @@ FAMILIES = {
     "filtering": (filtering.draw, 0.13),
     "fused_vmap": (fusion.draw, 0.07),
     "signal": (signal.draw, 0.07),
-    "ndimage": (ndimage.draw, 0.10),
+    "ndimage": (ndimage.draw, 0.06),
+    "rank filters": (rank.draw, 0.04),
     "grouped conv": (convolution.draw_grouped, 0.15),
     "dense conv": (convolution.draw_dense, 0.11),
     "eigh": (eigen.draw, 0.08),
@@ -50,7 +52,13 @@ FAMILIES = {
 }
 AUTO_SHARE = 0.12
 # Planned for a GPU of few SMs, a case that the oracle can afford gets a large problem's kernel.
-FEW_SMS_SHARES = {"grouped conv": 0.6, "dense conv": 0.3, "filtering": 0.3, "ndimage": 0.3}
+FEW_SMS_SHARES = {
+    "grouped conv": 0.6,
+    "dense conv": 0.3,
+    "filtering": 0.3,
+    "ndimage": 0.3,
+    "rank filters": 0.5,
+}
 CASES_BETWEEN_CLEARING = 200
 
 _attempts = itertools.count(1)

@@ -23,6 +23,10 @@ OPERATIONS = {
     "gaussian_filter": lambda x, **how: jgo.ndimage.gaussian_filter(
         x, 1, radius=1, axes=(-2, -1), **how
     ),
+    "median_filter": lambda x, **how: jgo.ndimage.median_filter(x, 3, axes=(-2, -1), **how),
+    "grey_dilation": lambda x, **how: jgo.ndimage.grey_dilation(
+        x, structure=TAPS / 4, mode="constant", axes=-1, **how
+    ),
     "conv": lambda x, **how: jgo.conv(x, DEPTHWISE, TAPS[:2], padding="SAME", **how),
     "conv_transpose": lambda x, **how: jgo.conv_transpose(x, DEPTHWISE, padding=1, groups=2, **how),
     "activation": lambda x, **how: jgo.conv(

@@ -19,6 +19,7 @@ MATRICES = _ROOTS @ _ROOTS.swapaxes(1, 2) + np.eye(2, dtype="float32")[None]
 LAYOUT = jgo.BlockedLayout("aB4b", IMAGE.shape)
 BLOCKS = random(_rng, LAYOUT.physical_shape, "float32")
 SIZES, LENGTHS = np.int32([2, 1]), np.int32([6, 0, 3, 1, 9])
+CROSS = ndimage.generate_binary_structure(2, 1)
 POLICY = team.TeamPolicy(5, 6)
 
 
@@ -38,6 +39,10 @@ def bent(matrix, vector):
 @functools.cache
 def fused_bent(**how):
     return jgo.fused_vmap(bent, (0, None), **how)
+
+
+def _where_true(function, x, **how):
+    return function(x, output=x.dtype, **how)
 
 
 def _call(function, *operands, **options):
@@ -129,6 +134,28 @@ CALLS = {
     "ndimage.sobel": _call(ndimage.sobel, IMAGE, axis=0),
     "ndimage.prewitt": _call(ndimage.prewitt, IMAGE),
     "ndimage.laplace": _call(ndimage.laplace, IMAGE),
+    "signal.medfilt": _call(signal.medfilt, X),
+    "signal.medfilt2d": _call(signal.medfilt2d, IMAGE, kernel_size=(3, 1)),
+    "ndimage.median_filter": _call(ndimage.median_filter, IMAGE, size=3),
+    "ndimage.rank_filter": _call(ndimage.rank_filter, IMAGE, rank=1, footprint=CROSS),
+    "ndimage.percentile_filter": _call(ndimage.percentile_filter, IMAGE, percentile=30, size=2),
+    "ndimage.minimum_filter": _call(ndimage.minimum_filter, IMAGE, size=(2, 3)),
+    "ndimage.maximum_filter": _call(ndimage.maximum_filter, IMAGE, footprint=CROSS),
+    "ndimage.minimum_filter1d": _call(ndimage.minimum_filter1d, IMAGE, size=3, axis=0),
+    "ndimage.maximum_filter1d": _call(
+        ndimage.maximum_filter1d, IMAGE, size=2, mode="constant", cval=np.array(1, "float32")
+    ),
+    "ndimage.grey_erosion": _call(ndimage.grey_erosion, IMAGE, structure=TAPS),
+    **{
+        f"ndimage.{name}": _call(getattr(ndimage, name), IMAGE, size=2)
+        for name in ndimage.__all__
+        if name.startswith(("grey", "morph", "white", "black")) and name != "grey_erosion"
+    },
+    **{
+        f"ndimage.{name}": _call(functools.partial(_where_true, getattr(ndimage, name)), IMAGE)
+        for name in ndimage.__all__
+        if name.startswith("binary")
+    },
     "team.parallel_for": _call(
         lambda x, **how: team.parallel_for(doubled, POLICY, x, out_shape=x, **how), IMAGE
     ),

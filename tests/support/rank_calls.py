@@ -12,20 +12,29 @@ from tests.support.helpers import random
 from tests.support.ndimage_calls import LINEAR, MODES
 
 NAMES = [n for n in jgo.ndimage.__all__ if n not in (*LINEAR, "generate_binary_structure")]
-TYPES = [
+TYPES = (
     "float32",
-    "uint8",
-    "int16",
-    "bool",
     "float64",
-    "uint16",
-    "int8",
-    "int32",
-    "uint32",
     "float16",
     "bfloat16",
-]
+    "bool",
+    "uint8",
+    "int8",
+    "uint16",
+    "int16",
+    "uint32",
+    "int32",
+)
 PADDING = {"reflect": "symmetric", "mirror": "reflect", "nearest": "edge", "wrap": "wrap"}
+
+
+def types_of(name):
+    """Those in which SciPy has an answer."""
+    return [dtype for dtype in TYPES if dtype != "bool" or not name.startswith("morphological")]
+
+
+def _is_half(dtype):
+    return np.dtype(dtype).itemsize == 2 and jnp.issubdtype(dtype, np.floating)
 
 
 def disc(radius):
@@ -33,8 +42,14 @@ def disc(radius):
 
 
 def image(rng, shape, dtype):
-    """Often with many equal values, as users' images have."""
-    x = random(rng, shape, dtype)
+    """Often with many equal values, as users have. Sums of a few 16-bit floats are exact."""
+    x = (
+        (rng.integers(-16, 17, shape) / 4).astype(dtype)
+        if _is_half(dtype)
+        else random(rng, shape, dtype)
+    )
+    if x.dtype.itemsize == 4 and x.dtype.kind in "iu":  # Past its range, C's cast is undefined.
+        x = x // 2 + x.dtype.type(100)
     return rng.choice(x.ravel()[:5], shape) if x.size and rng.random() < 0.3 else x
 
 
@@ -49,15 +64,11 @@ def random_call(rng, name, dtype, shape=None, longest=6):
     elif rng.random() < 0.6:
         axes = [int(a) - rank for a in rng.permutation(rank)[: rng.integers(rank) + 1]]
         options["axes"] = axes
-    # SciPy lets origins and sizes meet unsorted axes differently, so any origin suits any size.
     taps = tuple(int(n) for n in rng.integers(1, longest + 1, len(axes)))
-    reach = (min(taps) - 1) // 2 - (min(taps) > 2 and axes != sorted(axes))
-    origins = [int(n) for n in rng.integers(-reach, reach + 1, len(axes))]
-    if axes == sorted(axes) and min(axes) * max(axes) >= 0:
-        origins = [int(rng.integers(n)) - n // 2 for n in taps]
-    elif min(taps) < 3 and len({n % 2 for n in taps}) > 1:
-        taps = (taps[0],) * len(axes)
-        origins = [0] * len(axes)
+    origins = [int(rng.integers(n)) - n // 2 for n in taps]
+    if np.any(np.diff(np.mod(axes, rank)) < 0):  # An origin may then meet another axis's size.
+        taps = tuple(max(n, 3) for n in taps)
+        origins = [int(n) for n in rng.integers(-1, 1, len(axes)) * (min(taps) > 4)]
     footprint = rng.random(taps) < rng.choice([0.3, 0.7, 2])
     footprint.flat[rng.integers(footprint.size)] = True
 
@@ -90,8 +101,7 @@ def random_call(rng, name, dtype, shape=None, longest=6):
 
 def scipy_answer(name, x, **options):
     """SciPy has no 16-bit floats, and ignores the holes of a rank's footprint on a vector."""
-    is_half = x.dtype.itemsize == 2 and jnp.issubdtype(x.dtype, np.floating)
-    if is_half:
+    if _is_half(x.dtype):
         answer = scipy_answer(name, x.astype(np.float32), **options)
         return answer if answer.dtype == bool else answer.astype(x.dtype)
     if x.ndim == 1 and "axis" not in options and not name.startswith("binary"):
@@ -109,8 +119,7 @@ def windows_of(x, footprint, mode="reflect", cval=0, origin=0):
 
 def ranked(x, footprint, rank, **how):
     """Exact in every type, and NaN where the window holds one."""
-    is_half = x.dtype.itemsize == 2 and jnp.issubdtype(x.dtype, np.floating)
-    near = np.sort(windows_of(x.astype(np.float32) if is_half else x, footprint, **how))
+    near = np.sort(windows_of(x.astype(np.float32) if _is_half(x.dtype) else x, footprint, **how))
     return np.where(near[..., -1] != near[..., -1], near[..., -1], near[..., rank]).astype(x.dtype)
 
 

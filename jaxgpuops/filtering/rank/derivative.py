@@ -18,12 +18,13 @@ from jaxgpuops._core.operation import Operation
 from jaxgpuops._core.primitive import OperationPrimitive, define
 from jaxgpuops.filtering.params import Windows, for_every_axis
 from jaxgpuops.filtering.rank import operation, reference
-from jaxgpuops.filtering.reference import unrolling
 from pallas_kernels import team
 from pallas_kernels.filtering.rank import codes, plan
 from pallas_kernels.filtering.rank.problem import Footprint
 
 Tangents = Sequence[jax.Array | None]
+
+HEIGHTS_AT_ONCE = 4  # On a CPU, each takes a copy of the cotangent.
 
 
 def tangent_of(
@@ -75,7 +76,7 @@ def _heights_at(taps: jax.Array, labels: np.ndarray, heights: jax.Array, like: A
 
     sums = team.sum_type(heights.dtype)
     each = labels, jnp.moveaxis(heights.astype(sums), -1, 0)
-    total, _ = lax.scan(add, jnp.zeros_like(like, sums), each, unroll=unrolling([len(labels)]))
+    total, _ = lax.scan(add, jnp.zeros_like(like, sums), each, unroll=HEIGHTS_AT_ONCE)
     return total.astype(heights.dtype)
 
 

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.filtering.rank import codes, keys, taps
+from pallas_kernels.filtering.rank import codes, keys
 from pallas_kernels.filtering.rank.by_network import ByNetwork
+from pallas_kernels.filtering.rank.taps import Walk
 from pallas_kernels.filtering.rank.tile import Place, Tile
 from pallas_kernels.filtering.rank.tiling import Tiling
 from pallas_kernels.filtering.rank.words import Words
@@ -69,13 +70,14 @@ class Choosing:
         # From last to first, so that an earlier match replaces a later one.
         places = problem.footprint.places[::-1]
         labels = codes.of_places(places, problem.windows)
+        walk = Walk.in_order(places, labels)
 
         def body(
             member: Member,
             results: Buffer,
             data: Buffer,
             fill: Buffer,
-            listed: Buffer,
+            table: Buffer,
             sources: Buffer,
             heights: Buffer | None = None,
             chosen_taps: Buffer | None = None,
@@ -102,17 +104,15 @@ class Choosing:
 
                 most = LOADED_BYTES // box.dtype.itemsize
                 chosen = member.constants([labels[0]] * len(tiling.steps), _INDEX)
-                chosen = taps.walk(
-                    tile, first, [box], places, labels, listed, most, compare, chosen
-                )
+                chosen = walk.run(tile, first, table, [box], most, compare, chosen)
                 _store_sources(tile, sources, first, chosen)
                 if chosen_taps is not None:
                     _store_codes(tile, chosen_taps, first, chosen)
 
             tile.for_each_block(choose)
 
-        listed = taps.table(team.strides_of(tiling.box), places, labels)
-        inputs = {"results": results, "data": data, "fill": fill, "listed": listed}
+        table = walk.table(tiling.box)
+        inputs = {"results": results, "data": data, "fill": fill, "table": table}
         inputs |= dict(zip(["heights"], structure, strict=False))
         code = jax.ShapeDtypeStruct(data.shape, codes.code_type(problem.windows))
         outputs = dict.fromkeys(["sources", "chosen_taps"][: 1 + len(structure)], code)
@@ -154,7 +154,7 @@ class ChoosingExtreme:
 
             def choose(first: Place) -> None:
                 near = self._highest.inputs(tile, first).astype(_PAIR)
-                pairs = near << 32 | member.constants(last - of_inputs, _PAIR)
+                pairs = near << 32 | member.constants((last - of_inputs).tolist(), _PAIR)
                 earliness = member.through_network(network, _PAIR, pairs).astype(_INDEX)
                 _store_sources(
                     tile, sources, first, member.constants(last - of_outputs, _INDEX) - earliness

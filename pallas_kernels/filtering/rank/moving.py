@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels import team
-from pallas_kernels.filtering.rank import taps
+from pallas_kernels.filtering.rank.taps import Walk
 from pallas_kernels.filtering.rank.tile import Place, Tile, launch
 from pallas_kernels.filtering.rank.tiling import Tiling
 from pallas_kernels.filtering.rank.words import Words
@@ -67,16 +67,12 @@ class Spreading:
     def run(self, target: team.Target, values: jax.Array, codes: jax.Array) -> list[jax.Array]:
         tiling, words = self.tiling, Words.unpacked(self.tiling.problem.dtype)
         reach = tiling.problem.footprint
-        # Taps that differ only along the block's axes share loads, so they come together.
-        order = np.lexsort(reach.places.T[np.argsort(tiling.block)[::-1]])
-        places, labels = reach.places[order], reach.count - 1 - order
+        walk = Walk.over_box(np.arange(reach.count)[::-1].reshape(reach.shape), tiling.block)
 
         def add(sums: Value, _: Value, label: Value, value: Value, code: Value) -> Value:
             return jnp.where(code == label, sums + value, sums)
 
-        def body(
-            member: Member, values: Buffer, codes: Buffer, listed: Buffer, out: Buffer
-        ) -> None:
+        def body(member: Member, values: Buffer, codes: Buffer, table: Buffer, out: Buffer) -> None:
             tile, boxes = Tile(member, tiling, tiling.box), list(member.scratch.values())
             widen = functools.partial(member.compute, "convert_element_type", _INDEX)
             tile.stage(codes, None, boxes[1], lambda code, _: widen(code))
@@ -84,11 +80,10 @@ class Spreading:
 
             def gather(first: Place) -> None:
                 sums = member.zeros(len(tiling.steps), words.word_type)
-                sums = taps.walk(tile, first, boxes, places, labels, listed, MOST_LOADS, add, sums)
+                sums = walk.run(tile, first, table, boxes, MOST_LOADS, add, sums)
                 tile.store_words(out, first, sums, words)
 
             tile.for_each_block(gather)
 
-        listed = taps.table(team.strides_of(tiling.box), places, labels)
-        inputs = {"values": values, "codes": codes, "listed": listed}
+        inputs = {"values": values, "codes": codes, "table": walk.table(tiling.box)}
         return launch(body, self.policy, target, "rank_spread", **inputs)

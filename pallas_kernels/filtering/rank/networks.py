@@ -103,6 +103,9 @@ def _candidates(wires: Wires, rank: int, others: int) -> tuple[Wires, int]:
 @functools.lru_cache(maxsize=256)
 def ranks(footprint: Footprint, rank: int, block: Shape) -> tuple[np.ndarray, Network]:
     """The places of the elements that a block reads, and the network from those to its outputs."""
+    if (from_the_top := footprint.count - 1 - rank) < rank:  # A merge's low end takes fewer steps.
+        places, (steps, results) = ranks(footprint, from_the_top, block)
+        return places, Network(tuple((not greatest, a, b) for greatest, a, b in steps), results)
     reads = np.array(list(np.ndindex(block)))[:, None] + footprint.places
     places, inputs = np.unique(reads.reshape(-1, len(block)), axis=0, return_inverse=True)
     windows = np.fromiter(enumerate(map(set, inputs.reshape(len(reads), -1).tolist())), object)

@@ -22,7 +22,8 @@ from pallas_kernels.filtering.rank.words import Words
 
 Kernel = ByNetwork | BySorting | Boxes | Runs | Choosing | ChoosingExtreme | Picking | Spreading
 
-MOST_NETWORK_STEPS = 3600  # More are slow to compile.
+MOST_NETWORK_STEPS = 3800  # More are slow to compile.
+MOST_STEPS_PER_OUTPUT = 1500  # The sorting kernel takes about as long as so many.
 MOST_NETWORK_BYTES = 900  # Of a thread's inputs. More spill.
 MOST_NETWORK_OUTPUTS = 16
 MOST_NETWORK_EXTREME = 27  # Elements. Larger windows gain from passes in shared memory.
@@ -139,10 +140,10 @@ def _with_network(
         return None
     cost = functools.partial(_network_cost, problem, rank, words)
     block = min(_network_blocks(problem, cost), key=cost)
-    if (block_cost := cost(block) * math.prod(block)) == math.inf:
+    if cost(block) > MOST_STEPS_PER_OUTPUT * words.layers:
         return None
     least = Tiling.of_one(problem, block, team_size=128, solid=True, layers=words.layers)
-    return _best_tile(kernel_for, least, device, block_cost)
+    return _best_tile(kernel_for, least, device, cost(block) * math.prod(block))
 
 
 def _by_network(problem: Problem, rank: int, device: team.Device) -> Plan | None:
@@ -176,7 +177,7 @@ def _by_sorting(problem: Problem, rank: int, device: team.Device) -> Iterator[Pl
 
 @functools.lru_cache(maxsize=256)
 def for_rank(problem: Problem, device: team.Device, rank: int) -> Plan:
-    return _fastest([_by_network(problem, rank, device), *_by_sorting(problem, rank, device)])
+    return _by_network(problem, rank, device) or _fastest(_by_sorting(problem, rank, device))
 
 
 def _for_box(problem: Problem, device: team.Device, greatest: bool) -> Plan:

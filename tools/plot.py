@@ -17,6 +17,7 @@ FAMILIES = {
     "correlate": r"correlate [^,]*",
     "long filters, stencils": r"(causal |periodic )?(convolve|ndimage)[^,]*",
     "gaussian_filter": r"gaussian_filter .*",
+    "rank filters, morphology": r"(median_filter|maximum_filter|\w+_dilation) [^,]*",
     "conv, depthwise and grouped": r"conv (?!.* to ).*",
     "conv, dense": r"conv .*, pallas, .*",
     "causal_conv": r"causal_conv .*",

@@ -30,6 +30,12 @@ HEADLINES = {
     "`ndimage.gaussian_filter` of 16 images of 2048 x 2048 / a volume of 384³": (
         r"gaussian/.* (16x2048x2048|384x384x384) .*"
     ),
+    "`ndimage.median_filter` of such images, 3 x 3 / 5 x 5 / 7 x 7 / 15 x 15": (
+        r"rank/median_filter \d+x2048x2048 .* float32"
+    ),
+    "`ndimage.maximum_filter`, 15 x 15 / 51 x 51 / a grey / a binary dilation by a disc": (
+        r"rank/(maximum_filter 16x.* (15x15|51x51) float32|.* disc .*)"
+    ),
     "`conv`, forward, depthwise 3 x 3 / 7 x 7 / 31 x 31 in bfloat16": r"conv/.* bfloat16, forward",
     "`conv`, forward, dense 3 x 3 of 64 / 128 channels / a 7 x 7 first layer, in bfloat16": (
         r"dense/.* by (3x3|7x7) bfloat16 to (64|128), .*forward"
@@ -62,6 +68,7 @@ HEADLINES = {
 TIMES = {
     "filters": r"correlate/[^,]*|gaussian/.*",
     "long filters": r"(long|stencil)/[^,]*",
+    "rank filters": r"rank/[^,]*",
     "layers": r"(conv|dense)/.*, forward|convnext/.*|resnet/ResNet.*",
     "layers in models": r"(layers|models)/.*",
     "eigh": r"eigh(-large)?/(eigh|powmh) .*|scale/.* eigh .*, pallas",
@@ -79,6 +86,7 @@ RELATIVE_TIMES = {
     "A long filter's or a stencil's gradient, over its forward pass": (
         r"(long|stencil)/.*, gradient .*"
     ),
+    "A rank filter's gradient up to 7 x 7, over its forward pass": r"rank/.*, gradient",
     "A depthwise or grouped layer's gradient, over its peer's": (r"conv/(?!.*dilation).* gradient"),
     "A dense layer's gradient, over cuDNN's": r"dense/.* gradient",
     'One pass of a ResNet-50 layer under `"auto"`, over `lax`': r"resnet/conv .*",
@@ -93,6 +101,7 @@ OVERHEADS = {
     "Filters and Gaussians": r"(correlate|gaussian)/.*",
     "Long filters and stencils": r"(long|stencil)/.*",
     "Filters of 100,000 taps": r"scale/.* by (100000|317x317) .*",
+    "Rank filters, gradients included": r"rank/.*",
     "Layers": r"(conv|dense)/.*",
     "Activated, causal and channels-first layers, gradients included": r"layers/.*",
     "`eigh` and matrix functions": r"eigh(-large|-sizes)?/.*",

@@ -247,6 +247,14 @@ BAD_CALLS = [
     (lambda: ndimage.binary_erosion(X, 0 * X), ValueError, "structure .* is all zeros"),
     (lambda: ndimage.binary_erosion(X, mask=X[0]), ValueError, r"mask has shape \(5,\)"),
     (lambda: ndimage.binary_erosion(X, iterations=1.5), TypeError, "iterations=1.5"),
+    (
+        lambda: jax.eval_shape(
+            jax.grad(lambda x: ndimage.maximum_filter(x, 2**25)[0]),
+            jax.ShapeDtypeStruct((2**25,), "float32"),
+        ),
+        ValueError,
+        "derivative of a window",
+    ),
     (lambda: signal.medfilt(X, 4), ValueError, "kernel_size=4 is even"),
     (lambda: signal.medfilt2d(X[0]), ValueError, "must be a matrix"),
     (lambda: ndimage.label, AttributeError, "no 'label': it has only part of scipy.ndimage"),

@@ -87,7 +87,9 @@ def random_call(rng, name, dtype, shape=None, longest=6):
     if "axis" in takes:
         return shape, options | {"size": taps[0], "origin": origins[0]}
     options |= {"size": taps} if footprint.all() else {"footprint": footprint}
-    if "structure" in takes and rng.random() < 0.4:
+    # SciPy's bools hold a sum's whole byte, which a second step then reads.
+    has_answer = dtype != "bool" or name in ("grey_erosion", "grey_dilation")
+    if "structure" in takes and has_answer and rng.random() < 0.4:
         options.pop("size", None)
         is_float = jnp.issubdtype(dtype, np.floating)
         options["structure"] = rng.integers(-8, 9, taps) / (4 if is_float else rng.choice([1, 4]))

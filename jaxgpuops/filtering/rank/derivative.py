@@ -24,6 +24,7 @@ from pallas_kernels.filtering.rank.problem import Footprint
 
 Tangents = Sequence[jax.Array | None]
 
+MOST_CODES = 2**24  # Each is a tap for every element.
 HEIGHTS_AT_ONCE = 4  # On a CPU, each takes a copy of the cotangent.
 
 
@@ -37,6 +38,11 @@ def tangent_of(
     greatest: bool | None = None,
 ) -> jax.Array:
     """The operands are the data, the fill and perhaps a structure. An extreme gives `greatest`."""
+    if codes.of_fill(windows) > MOST_CODES:
+        raise ValueError(
+            f"The derivative of a window of size {footprint.shape} would search more than 2**24 "
+            "elements for each output; use a smaller size, or stop the gradient."
+        )
     how: dict[str, Any] = {
         "footprint": footprint,
         "windows": windows,

@@ -114,4 +114,6 @@ def grown(tiling: Tiling, allowed: Callable[[Tiling], bool]) -> Tiling:
             if allowed(candidate := tiling.with_blocks(a, count))
         ]:
             tiling = min(larger, key=lambda t: math.prod(t.tiles) * t.staged)
-    return tiling
+    # A width of whole warps is quicker, if it needs no more tiles.
+    whole = team.round_up(team.ceil_div(needed[-1], tiling.tiles[-1]), team.WARP_SIZE)
+    return tiling.with_blocks(len(needed) - 1, min(whole, tiling.blocks[-1]))

@@ -72,6 +72,10 @@ def _median_by_sorting(taps: Shape, x: jax.Array) -> jax.Array:
     return lax.map(of_one, x)
 
 
+def _maximum_by_slices(footprint: np.ndarray, mode: str, x: jax.Array) -> jax.Array:
+    return functools.reduce(jnp.maximum, _shifted(x, footprint, mode))
+
+
 def _maximum_by_axes(taps: Shape, x: jax.Array) -> jax.Array:
     x, lowest = _padded(x, taps), np.array(-np.inf if x.dtype.kind == "f" else 0, x.dtype)
     for axis, count in enumerate(taps, 1):
@@ -120,7 +124,10 @@ def maximum_rows(shape: Shape, taps: Shape, dtype: str) -> Iterator[Row]:
     ours = functools.partial(ndimage.maximum_filter, size=taps, axes=(1, 2))
     peer, x = functools.partial(_maximum_by_axes, taps), _image(shape, dtype)
     name = f"maximum_filter {by(shape)} by {by(taps)} {dtype}"
-    return _rows(name, ours, {"reduce_window": peer}, peer, x, Footprint(taps).count)
+    peers: dict[str, Function] = {"reduce_window": peer}
+    if Footprint(taps).count <= MOST_FUSED:
+        peers["slices"] = functools.partial(_maximum_by_slices, np.ones(taps, bool), "symmetric")
+    return _rows(name, ours, peers, peer, x, Footprint(taps).count)
 
 
 def disc_rows(shape: Shape, radius: int) -> Iterator[Row]:
@@ -128,10 +135,7 @@ def disc_rows(shape: Shape, radius: int) -> Iterator[Row]:
     grey = functools.partial(ndimage.grey_dilation, footprint=disc, axes=(1, 2))
     binary = functools.partial(ndimage.binary_dilation, structure=disc, axes=(1, 2))
     for ours, dtype, mode in (grey, "float32", "symmetric"), (binary, "bool", "constant"):
-
-        def peer(x: jax.Array, mode: str = mode) -> jax.Array:
-            return functools.reduce(jnp.maximum, _shifted(x, disc, mode))
-
+        peer = functools.partial(_maximum_by_slices, disc, mode)
         name = f"{ours.func.__name__} {by(shape)} by a disc of radius {radius} {dtype}"
         yield from _rows(name, ours, {"slices": peer}, peer, _image(shape, dtype), disc.size)
 

@@ -49,6 +49,17 @@ def test_the_derivatives_compile(f):
     assert compile_for_gpu(both_modes, (IMAGES, "bfloat16")).as_text().count("mosaic_gpu_v2") == 4
 
 
+@can_compile
+def test_a_structures_gradient_compiles():
+    def loss(heights, x):
+        return ndimage.grey_erosion(
+            x, None, None, heights, axes=PLANE, implementation="pallas"
+        ).var()
+
+    compiled = compile_for_gpu(jax.grad(loss), ((10, 10), "float32"), (IMAGES, "float32"))
+    assert compiled.memory_analysis().temp_size_in_bytes < 3 * 4 * np.prod(IMAGES)
+
+
 def test_older_gpus_pack_no_integers():
     x, f = jax.ShapeDtypeStruct(IMAGES, "uint16"), functools.partial(CALLS["network"], axes=PLANE)
     plans = [jgo.explain(f, x, device=name)[0].plan for name in ("A100", "H100")]

@@ -9,7 +9,7 @@ import pytest
 
 from jaxgpuops.filtering.rank.reference import reversed_windows
 from pallas_kernels.filtering.problem import Window
-from pallas_kernels.filtering.rank import codes, networks
+from pallas_kernels.filtering.rank import codes, networks, tap_sums
 from pallas_kernels.filtering.rank.boxes import Boxes
 from pallas_kernels.filtering.rank.by_network import ByNetwork
 from pallas_kernels.filtering.rank.by_sorting import BySorting
@@ -123,6 +123,21 @@ def test_derivatives(target, seed):
     spread = case.run(Spreading(case.tiling(8, reversed_windows(reach))), target, values, found)
     sums = np.bincount(chosen.ravel() + 1, np.float64(values).ravel(), x.size + 1)
     assert_same(spread.ravel(), sums[1:].astype(x.dtype))
+
+
+@pytest.mark.quick("interpret-3-1000-9-float32")
+@pytest.mark.parametrize(
+    ("samples", "length", "bins", "dtype"),
+    [(3, 1000, 9, "float32"), (2, 40_001, 225, "float64"), (1, 70_000, 2000, "float32")],
+)
+def test_tap_sums(target, samples, length, bins, dtype):
+    rng = np.random.default_rng(0)
+    values = whole_numbers(rng, (samples, length), dtype)
+    taps = rng.integers(bins, size=values.shape).astype(np.min_scalar_type(bins))
+    plan = tap_sums.plan(samples, length, bins, values.dtype, target.device)
+    sums = jax.jit(lambda *xs: tap_sums.sum_by_code(plan, target, *xs))(values, taps)
+    expected = [np.bincount(*row, bins) for row in zip(taps, values, strict=True)]
+    assert_same(sums.ravel(), np.concatenate(expected).astype(dtype))
 
 
 @pytest.mark.parametrize(("shape", "block"), [((3, 3), (2, 2)), ((2, 4), (1, 4)), ((9,), (8,))])

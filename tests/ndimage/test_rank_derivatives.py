@@ -10,7 +10,7 @@ from jax.test_util import check_grads
 
 from jaxgpuops import ndimage
 from tests.support import filter_oracle
-from tests.support.helpers import assert_same, random, run, whole_numbers
+from tests.support.helpers import assert_same, mesh_of, random, run, whole_numbers
 from tests.support.rank_calls import disc, sources
 
 RING = disc(6) & ~np.pad(disc(2), 4)
@@ -131,6 +131,25 @@ def test_vmap_over_the_structure_alone_and_jacobians(implementation):
         found = jax.jit(jacobian(jax.vmap(dilate, (None, 0)), (0, 1)))(x, heights)
         assert_same(found[0], expected[0])
         assert_same(np.einsum("aijakl->aijkl", found[1]), expected[1])
+
+
+@pytest.mark.quick("reference-Explicit", "reference-Auto")
+@pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
+@pytest.mark.parametrize("how", ["reference", "interpret"])
+def test_a_sharded_batch_is_never_gathered(how, axis_type, unchecked_interpreter):
+    rng, mesh = np.random.default_rng(0), mesh_of(getattr(jax.sharding.AxisType, axis_type))
+    operands = whole_numbers(rng, (8, 5, 6)), whole_numbers(rng, (2, 3)), np.float32(1)
+
+    def loss(x, heights, cval):
+        options = {"mode": "constant", "cval": cval, "axes": (1, 2), "implementation": how}
+        return (ndimage.grey_dilation(x, structure=heights, **options) ** 2).sum()
+
+    gradients = jax.jit(jax.grad(loss, (0, 1, 2)))
+    with jax.set_mesh(mesh):
+        sharded = jax.device_put(operands[0], jax.P("batch")), *operands[1:]
+        assert "all-gather" not in gradients.lower(*sharded).compile().as_text()
+        found = gradients(*sharded)
+    jax.tree.map(assert_same, found, gradients(*operands))
 
 
 @pytest.mark.gpu

@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxgpuops._core import sharding
@@ -17,7 +16,7 @@ from jaxgpuops._core.choice import Implementation
 from jaxgpuops._core.operation import Operation
 from jaxgpuops._core.primitive import OperationPrimitive, define
 from jaxgpuops.filtering.params import Windows, for_every_axis
-from jaxgpuops.filtering.rank import operation, reference
+from jaxgpuops.filtering.rank import heights, operation, reference
 from pallas_kernels import team
 from pallas_kernels.filtering.rank import codes, plan
 from pallas_kernels.filtering.rank.problem import Footprint
@@ -25,7 +24,6 @@ from pallas_kernels.filtering.rank.problem import Footprint
 Tangents = Sequence[jax.Array | None]
 
 MOST_CODES = 2**24  # Each is a tap for every element.
-HEIGHTS_AT_ONCE = 4  # On a CPU, each takes a copy of the cotangent.
 
 
 def tangent_of(
@@ -65,25 +63,8 @@ def tangent_of(
     if dfill is not None:
         total = jnp.where(sources == codes.of_fill(windows), dfill, total)
     if dstructure and dstructure[0] is not None:
-        labels = codes.of_places(footprint.places, windows).astype(sources.dtype)
-        total += _heights_at(taps[0], labels, dstructure[0], result)
+        total += heights.at_taps(dstructure[0], taps[0], footprint, windows, implementation)
     return total
-
-
-def _heights_at(taps: jax.Array, labels: np.ndarray, heights: jax.Array, like: Any) -> jax.Array:
-    """A loop, since the transpose of a gather would add in any order. No turn keeps its mask."""
-
-    @jax.checkpoint
-    def height_where_chosen(label: jax.Array, height: jax.Array) -> jax.Array:
-        return jnp.where(taps == label, height, 0)
-
-    def add(total: jax.Array, tap: Any) -> tuple[jax.Array, None]:
-        return total + height_where_chosen(*tap), None
-
-    sums = team.sum_type(heights.dtype)
-    each = labels, jnp.moveaxis(heights.astype(sums), -1, 0)
-    total, _ = lax.scan(add, jnp.zeros_like(like, sums), each, unroll=HEIGHTS_AT_ONCE)
-    return total.astype(heights.dtype)
 
 
 def _code_types(*operands: Any, windows: Windows, **_: Any) -> list[jax.ShapeDtypeStruct]:

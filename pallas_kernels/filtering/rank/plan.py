@@ -29,6 +29,7 @@ MOST_NETWORK_OUTPUTS = 16
 MOST_NETWORK_EXTREME = 27  # Elements. Larger windows gain from passes in shared memory.
 MOST_PAIRED_TAPS = 81  # Of an extreme whose network also carries places.
 RUNS_BLOCK_BYTES = 128
+LARGEST_SORTING_TEAM = 512
 
 # In instructions of one thread.
 STAGING_COST = 8  # For each element of a box.
@@ -161,13 +162,19 @@ def _by_sorting(problem: Problem, rank: int, device: team.Device) -> Iterator[Pl
         return tiling.blocks[-1] == row or tiling.blocks[-1] % team.WARP_SIZE == 0
 
     def fits(least: Tiling, length: int, tiling: Tiling) -> bool:
-        return math.prod(tiling.box) <= length and (least is narrow or has_whole_warps(tiling))
+        leaves_sms_idle = (
+            tiling.teams < device.sm_count and math.prod(tiling.blocks) > LARGEST_SORTING_TEAM
+        )
+        is_small = math.prod(tiling.box) <= length and not leaves_sms_idle
+        return is_small and (least is narrow or has_whole_warps(tiling))
 
     for least, doublings in itertools.product([wide, narrow], range(5)):
         length = BySorting(least, rank).length << doublings
         tiling = grown(least, functools.partial(fits, least, length))
         length = BySorting(tiling, rank).length
-        team_size = min(max(length // (2 * bitonic.HELD), team.WARPGROUP_SIZE), 512)
+        team_size = min(
+            max(length // (2 * bitonic.HELD), team.WARPGROUP_SIZE), LARGEST_SORTING_TEAM
+        )
         kernel = BySorting(dataclasses.replace(tiling, team_size=team_size), rank)
         if kernel.policy.shared_bytes > device.max_shared_bytes:
             kernel = BySorting(dataclasses.replace(kernel.tiling, level=1), rank)

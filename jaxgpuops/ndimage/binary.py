@@ -9,7 +9,7 @@ The functions share these arguments, beside those in the package's docstring:
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -19,14 +19,24 @@ from jax import lax
 
 from jaxgpuops._core import arguments, eager
 from jaxgpuops._core.choice import Implementation
-from jaxgpuops.ndimage.arguments import Job, as_integer
-from jaxgpuops.ndimage.neighbourhood import as_footprint, as_neighbourhood, real_job
+from jaxgpuops.ndimage.arguments import Job, as_integer, per_axis
+from jaxgpuops.ndimage.neighbourhood import Neighbourhood, as_footprint, real_job
 from jaxgpuops.ndimage.selection import HIGHEST, LOWEST, select
 from pallas_kernels.filtering.rank import keys
 
 MOST_RANK = 16  # Of a generated structure, which triples with each.
 
 Step = Callable[[jax.Array], jax.Array]
+
+
+def _tested_on_host(value: Any) -> Any:
+    """JAX would narrow 64 bits, and could leave a zero."""
+    is_wide = isinstance(value, np.ndarray) and value.dtype.kind in "iuf" and value.itemsize >= 8
+    return value != 0 if is_wide else value
+
+
+def _read_image(value: Any, operands: list[Any]) -> Hashable:
+    return eager.array(_tested_on_host(value), operands)
 
 
 def generate_binary_structure(rank: int, connectivity: int) -> np.ndarray:
@@ -42,7 +52,7 @@ def generate_binary_structure(rank: int, connectivity: int) -> np.ndarray:
     return np.asarray(off_centre <= max(connectivity, 1))
 
 
-@eager.cached(input=eager.factor, mask=eager.array)
+@eager.cached(input=_read_image, mask=_read_image)
 def binary_erosion(
     input: Any,
     structure: Any = None,
@@ -62,7 +72,7 @@ def binary_erosion(
     return repeat(LOWEST, job.image).astype(job.dtype)
 
 
-@eager.cached(input=eager.factor, mask=eager.array)
+@eager.cached(input=_read_image, mask=_read_image)
 def binary_dilation(
     input: Any,
     structure: Any = None,
@@ -82,7 +92,7 @@ def binary_dilation(
     return repeat(HIGHEST, job.image).astype(job.dtype)
 
 
-@eager.cached(input=eager.factor, mask=eager.array)
+@eager.cached(input=_read_image, mask=_read_image)
 def binary_opening(
     input: Any,
     structure: Any = None,
@@ -102,7 +112,7 @@ def binary_opening(
     return repeat(HIGHEST, repeat(LOWEST, job.image)).astype(job.dtype)
 
 
-@eager.cached(input=eager.factor, mask=eager.array)
+@eager.cached(input=_read_image, mask=_read_image)
 def binary_closing(
     input: Any,
     structure: Any = None,
@@ -130,7 +140,7 @@ def _is_nonzero(x: jax.Array) -> jax.Array:
 
 
 def _as_job(input: Any, output: Any, border_value: Any, implementation: Implementation) -> Job:
-    job = real_job(input, bool if output is None else output, 0, implementation)
+    job = real_job(_tested_on_host(input), bool if output is None else output, 0, implementation)
     border = arguments.as_fill(border_value, arguments.as_result_type(float), "border_value") != 0
     cval = border if isinstance(border, jax.core.Tracer) else bool(border)
     return dataclasses.replace(job, image=_is_nonzero(job.image), cval=cval)
@@ -143,30 +153,29 @@ def _repeater(
     axes, job = job.axes(axes), dataclasses.replace(job, dtype=np.dtype(bool))
     iterations = as_integer("iterations", iterations, most=np.iinfo(np.int32).max)
     structure = generate_binary_structure(len(axes), 1) if structure is None else structure
-    places = as_footprint("structure", structure, len(axes)).mask
-    around = as_neighbourhood(job, axes, None, places, None, "constant", origin, separates=False)
-    if mask is not None and (mask := arguments.as_array("mask", mask)).shape != job.image.shape:
-        raise ValueError(
-            f"mask has shape {mask.shape} and input {job.image.shape}; give them the same."
-        )
+    footprint = as_footprint("structure", structure, len(axes))
+    origins = [as_integer("origin", n) for n in per_axis("origin", origin, len(axes))]
+    around = Neighbourhood(axes, footprint, origins, ["constant"] * len(axes))
+    if mask is not None:
+        mask = _is_nonzero(arguments.as_array("mask", _tested_on_host(mask)))
+        if mask.shape != job.image.shape:
+            raise ValueError(
+                f"mask has shape {mask.shape} and input {job.image.shape}; give them the same."
+            )
 
     def repeat(rank: int, image: jax.Array) -> jax.Array:
         def step(x: jax.Array) -> jax.Array:
             result = select(job.on(x), around, rank, flip=rank == HIGHEST)
-            return result if mask is None else jnp.where(_is_nonzero(mask), result, x)
+            return result if mask is None else (result & mask) | (x & ~mask)
 
-        if iterations >= 1:
-            first = step(image)  # Under shard_map it may vary in more ways than the image.
-            return (
-                lax.fori_loop(1, iterations, lambda _, x: step(x), first)
-                if iterations > 1
-                else first
-            )
-        windows = sorted(around.windows(job, rank == HIGHEST).items())
-        own_place = (np.flip(places) if rank == HIGHEST else places)[
-            tuple(w.low for _, w in windows)
-        ]
-        return (_until_still if own_place else _unless_it_cycles)(step, image)
+        first = step(image)  # Apart from the loop, since it may be sharded unlike the image.
+        if iterations == 1:
+            return first
+        if iterations > 1:
+            return lax.fori_loop(1, iterations, lambda _, x: step(x), first)
+        lows = [window.low for _, window in sorted(around.windows(job, rank == HIGHEST).items())]
+        holds_origin = (np.flip(footprint.mask) if rank == HIGHEST else footprint.mask)[*lows]
+        return (_until_still if holds_origin else _unless_it_cycles)(step, first)
 
     return repeat
 

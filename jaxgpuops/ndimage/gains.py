@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from jaxgpuops._core import narrowing
 from jaxgpuops._core.arguments import as_array
 from jaxgpuops._core.narrowing import Function, Magnitudes
@@ -19,6 +21,8 @@ def checked_morphology(function: Function) -> Function:
     """For a sum of up to four terms, each an element with up to two of the structure's heights."""
 
     def bound(of: Magnitudes) -> float:
+        if getattr(of.arguments["input"], "dtype", None) == np.uint64:
+            return math.inf  # Below zero, it wraps around to 64 bits.
         return 4 * (of.largest("input", "cval") + 2 * of.largest("structure"))
 
     return narrowing.checked("input", requested="output", bound=bound)(function)

@@ -29,17 +29,18 @@ class Neighbourhood:
 
     def windows(self, job: Job, flip: bool = False) -> dict[int, Window]:
         """With `flip`, they are a dilation's."""
-        axes, shape = self.axes, self.footprint.shape
-        if not self.is_separable and len(axes) == job.image.ndim:
-            axes = tuple(sorted(axes))  # SciPy then ignores their order for the origins too.
-        taps = dict(zip(axes if self.is_separable else sorted(axes), shape, strict=True))
-        modes, windows = dict(zip(self.axes, self.modes, strict=True)), {}
-        for axis, origin, size in zip(axes, self.origins, shape, strict=True):
-            if self.is_separable and size == 1:
-                origin = 0  # SciPy skips the axis.
-            windows[axis] = job.window(axis, taps[axis], modes[axis], origin, flip)
-            if flip and (size - taps[axis]) % 2:  # SciPy takes the parity from this size.
-                windows[axis] = job.window(axis, taps[axis], modes[axis], size % 2 - 1 - origin)
+        shape, ascending = self.footprint.shape, sorted(self.axes)
+        taps = dict(zip(self.axes if self.is_separable else ascending, shape, strict=True))
+        modes = dict(zip(self.axes, self.modes, strict=True))
+        # Where every axis is filtered at once, SciPy ignores their order for the origins too.
+        is_whole = len(shape) == job.image.ndim and not self.is_separable
+        windows = {}
+        for i, axis in enumerate(ascending if is_whole else self.axes):
+            origin = 0 if self.is_separable and taps[axis] == 1 else self.origins[i]
+            if flip and (shape[i] - taps[axis]) % 2:  # SciPy shifts by the parity of this size.
+                windows[axis] = job.window(axis, taps[axis], modes[axis], shape[i] % 2 - 1 - origin)
+            else:
+                windows[axis] = job.window(axis, taps[axis], modes[axis], origin, flip)
         return windows
 
 
@@ -52,7 +53,8 @@ def real_job(input: Any, output: Any, cval: Any, implementation: Implementation)
     job = as_job(input, output, cval, implementation)
     check_real("input", job.image.dtype)
     check_real("output", job.dtype)
-    return job
+    is_whole = isinstance(cval, jax.core.Tracer) and cval.dtype.kind in "biu"
+    return dataclasses.replace(job, cval=cval) if is_whole else job  # A float would round it.
 
 
 def as_footprint(name: str, value: Any, rank: int) -> Footprint:

@@ -31,10 +31,9 @@ def select(job: Job, around: Neighbourhood, rank: int, flip: bool = False) -> ja
     image, structure = job.image, around.structure
     footprint, windows = _layout(job, around, rank, flip)
     cval = job.cval if any(w.low + w.high and not w.repeats_data for w in windows.values()) else 0
-    loses_fractions = structure is not None or not _holds(image.dtype, cval)
-    if is_inexact(job.dtype) and not is_inexact(image.dtype) and loses_fractions:
-        with wide.enabled_for(floats := arithmetic.float_type(job)):
-            return select(job.on(image.astype(floats)), around, rank, flip)
+    if (wider := _wider_type(job, cval, structure is not None)) != image.dtype:
+        with wide.enabled_for(wider):
+            return select(job.on(image.astype(wider)), around, rank, flip)
 
     def filtered(x: jax.Array, footprint: Footprint, heights: Any = None) -> jax.Array:
         fill = _fill(cval, image.dtype)
@@ -57,10 +56,7 @@ def _layout(
     footprint, windows = around.footprint, around.windows(job, flip)
     is_extreme = rank in (LOWEST, HIGHEST) and around.structure is None
     if footprint.is_box and is_extreme:
-        for axis, (low, high, boundary) in windows.items():
-            if low + high:  # Past two lengths of the data, a margin brings no new element.
-                most = 2 * job.image.shape[axis]
-                windows[axis] = Window(min(low, most), min(high, most), boundary)
+        windows = {a: _shortened(w, job.image.shape[a]) for a, w in windows.items()}
     elif math.prod(footprint.shape) > MOST_PLACES:
         raise ValueError(
             f"The size or footprint has shape {footprint.shape}, and may have 2**22 elements; use "
@@ -71,13 +67,33 @@ def _layout(
     return Footprint.of(np.flip(footprint.mask)) if flip else footprint, windows
 
 
+def _shortened(window: Window, size: int) -> Window:
+    """With the same elements, in the same order of first appearance. A far margin only repeats."""
+    if not window.low + window.high:
+        return window
+    period = max({"wrap": size, "mirror": 2 * size - 2}.get(window.boundary, 2 * size), 1)
+    low = min(window.low, period + window.low % period)
+    return Window(low, min(window.high, period), window.boundary)
+
+
+def _wider_type(job: Job, cval: Any, has_structure: bool) -> np.dtype:
+    """The image's, unless that is an integer that would lose what the result can hold."""
+    dtype = job.image.dtype
+    if is_inexact(dtype):
+        return dtype
+    if is_inexact(job.dtype):
+        return arithmetic.float_type(job) if has_structure or not _holds(dtype, cval) else dtype
+    both = np.promote_types(dtype, job.dtype)
+    return dtype if has_structure or _holds(dtype, cval) or is_inexact(both) else both
+
+
 def _ends(dtype: np.dtype) -> tuple[int, int]:
     return (0, 1) if dtype == np.bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 def _holds(dtype: np.dtype, cval: Any) -> bool:
-    if is_inexact(dtype) or isinstance(cval, jax.core.Tracer):
-        return is_inexact(dtype)
+    if isinstance(cval, jax.core.Tracer):
+        return not is_inexact(cval.dtype) and np.can_cast(cval.dtype, dtype)
     low, high = _ends(dtype)
     return low <= cval <= high and cval == int(cval)
 
@@ -86,11 +102,16 @@ def _fill(cval: Any, dtype: np.dtype) -> Any:
     """An integer stops at its type's ends, which keeps its order among the elements."""
     if is_inexact(dtype):
         return in_type(cval, dtype)
+    low, high = _ends(dtype)
     if isinstance(cval, jax.core.Tracer):
-        return cval.astype(np.float32) >= 1 if dtype == np.bool_ else cval.astype(dtype)
+        if is_inexact(cval.dtype):  # JAX's cast stops at the ends itself.
+            return cval >= 1 if dtype == np.bool_ else cval.astype(dtype)
+        ends = np.array(
+            [max(low, _ends(cval.dtype)[0]), min(high, _ends(cval.dtype)[1])], cval.dtype
+        )
+        return jnp.clip(cval, *ends).astype(dtype)
     if math.isnan(cval):
         raise ValueError(f"cval=nan does not fit in {dtype}; use a number, or a float output.")
-    low, high = _ends(dtype)
     return np.array(int(min(max(cval, low), high)), dtype)
 
 

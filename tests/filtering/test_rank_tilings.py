@@ -135,7 +135,7 @@ def test_tap_sums(target, samples, length, bins, dtype):
     values = whole_numbers(rng, (samples, length), dtype)
     taps = rng.integers(bins, size=values.shape).astype(np.min_scalar_type(bins))
     plan = tap_sums.plan(samples, length, bins, values.dtype, target.device)
-    sums = jax.jit(lambda *xs: tap_sums.sum_by_code(plan, target, *xs))(values, taps)
+    sums = jax.jit(lambda *xs: tap_sums.sum_by_tap(plan, target, *xs))(values, taps)
     expected = [np.bincount(*row, bins) for row in zip(taps, values, strict=True)]
     assert_same(sums.ravel(), np.concatenate(expected).astype(dtype))
 

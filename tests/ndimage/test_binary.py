@@ -6,7 +6,7 @@ import pytest
 import scipy.ndimage
 
 from jaxgpuops import ndimage
-from tests.support.helpers import assert_same, run
+from tests.support.helpers import assert_same, mesh_of, run
 from tests.support.rank_calls import disc
 
 
@@ -51,3 +51,25 @@ def test_whatever_is_not_zero_is_true():
     assert_same(ndimage.binary_erosion(x, [1, 1], output=np.uint8), expected.astype(np.uint8))
     traced = jax.jit(lambda border: ndimage.binary_dilation(0 * x[:2], border_value=border))
     assert traced(1).all() and not traced(0).any()
+
+
+def test_64_bits_are_tested_before_they_are_narrowed():
+    x, mask = np.array([1e-200, 0, 0, 0]), np.array([1, 2**32, 0, 1])
+    assert ndimage.binary_dilation(x, None, 3, mask).tolist() == [True, True, False, False]
+
+
+@pytest.mark.parametrize("spec", [jax.P("batch"), jax.P(None, "batch")], ids=["batch", "filtered"])
+def test_iterations_on_an_explicit_mesh(spec):
+    x, shift = np.random.default_rng(0).random((4, 8)), np.array([1, 0, 0])
+
+    def calls(module, image, mask):
+        return [
+            module.binary_dilation(image > 0.8, structure, count, mask > 0.2, axes=[1])
+            for structure, count in ((None, 2), (None, 0), (shift, 0))
+        ]
+
+    with jax.set_mesh(mesh_of(jax.sharding.AxisType.Explicit)):
+        sharded = jax.device_put(x, spec)
+        for image in sharded, x:
+            found = jax.jit(lambda *xs: calls(ndimage, *xs))(image, sharded)
+            jax.tree.map(assert_same, found, calls(scipy.ndimage, x, x))

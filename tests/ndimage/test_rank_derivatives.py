@@ -59,6 +59,7 @@ def test_ties_fall_alike_in_both_modes(implementation, window, mode):
     assert_same(np.append(slope, gradient), sums)
 
 
+@pytest.mark.races
 @pytest.mark.quick("reference-float32-3", "reference-bfloat16-10")
 @pytest.mark.parametrize("size", [3, 10])
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])
@@ -83,6 +84,24 @@ def test_a_structure_has_its_derivative(implementation, dtype, size, x64):
     by_tap = -np.bincount(taps.ravel(), weights, footprint.sum())
     assert_same(gradients[1][footprint], by_tap.astype(dtype))
     assert not gradients[1][~footprint].any()
+
+
+@pytest.mark.parametrize("mode", filter_oracle.BOUNDARIES)
+def test_ties_in_a_box_far_longer_than_the_data(mode):
+    x, dx = np.float32([5, 1, 5]), np.float32([1, 2, 3])
+    f = functools.partial(ndimage.maximum_filter, size=39, mode=mode)
+    assert_same(jax.jvp(f, (x,), (dx,))[1], dx[sources(x, np.ones(39, bool), -1, mode)[0]])
+
+
+@pytest.mark.quick("reference")
+def test_a_structures_gradient_on_wide_integers(implementation):
+    def loss(heights, cval):
+        how = {"output": np.float32, "mode": "constant", "implementation": implementation}
+        return ndimage.grey_dilation([1, 5, 2, 7], structure=heights, cval=cval, **how).sum()
+
+    for gradient in jax.grad(loss, (0, 1)), jax.jit(jax.grad(loss, (0, 1))):
+        slopes = gradient(np.float32([0, 1, 0]), np.float32(5.5))
+        assert_same(np.append(*slopes), np.float32([1, 2, 1, 1]))
 
 
 @pytest.mark.quick("reference")

@@ -161,6 +161,19 @@ def test_a_fill_past_the_type_is_never_the_minimum(cval):
         assert_same(ndimage.minimum_filter(x, mode="constant", cval=cval, **window), expected)
 
 
+def test_a_fill_that_only_the_output_holds():
+    x, options = np.uint8([[5, 6, 7], [1, 2, 3]]), {"mode": "constant", "output": np.int16}
+    for name, cval in ("minimum_filter", -1), ("maximum_filter1d", 300):
+        expected = getattr(scipy.ndimage, name)(x, 3, cval=cval, **options)
+        assert_same(getattr(ndimage, name)(x, 3, cval=cval, **options), expected)
+
+
+def test_a_traced_integer_fill_is_exact_and_stops_at_the_types_end():
+    f = jax.jit(lambda x, cval: ndimage.maximum_filter(x, 3, mode="constant", cval=cval)[0])
+    assert f(np.int32([1, 2]), 2**24 + 1) == 2**24 + 1
+    assert [f(np.uint8([1, 2]), cval) for cval in (300, -1, 300.0)] == [255, 2, 255]
+
+
 def test_a_float_output_keeps_fractions_and_wraps_nothing():
     x, heights = np.uint8([0, 255, 3]), [0.5, 1.25, 0.5]
     how = {"mode": "constant", "cval": -0.5}
@@ -174,6 +187,8 @@ def test_a_difference_of_wide_integers_keeps_its_low_bits():
     assert_same(ndimage.white_tophat(x, 3, output=np.float32), np.float32([0, 3, 0, 0]))
     with pytest.raises(ValueError, match="jax_enable_x64"):
         ndimage.morphological_gradient(np.int64([-(2**31), 2**31 - 1]), 3)
+    with pytest.raises(ValueError, match="jax_enable_x64"):
+        ndimage.morphological_laplace(np.uint64([1, 5, 2]), 3)
 
 
 def test_a_traced_structure_on_integers():

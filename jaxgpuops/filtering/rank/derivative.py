@@ -63,12 +63,12 @@ def tangent_of(
     if dfill is not None:
         total = jnp.where(sources == codes.of_fill(windows), dfill, total)
     if dstructure and dstructure[0] is not None:
-        total += heights.at_taps(dstructure[0], taps[0], footprint, windows, implementation)
+        total += heights.at_taps(dstructure[0], taps[0], len(windows), implementation)
     return total
 
 
 def _code_types(*operands: Any, windows: Windows, **_: Any) -> list[jax.ShapeDtypeStruct]:
-    """Of the sources, and with a structure of the taps too."""
+    """Of the sources' codes, and with a structure of the taps' numbers too."""
     code = jax.ShapeDtypeStruct(operation.result_shape(*operands), codes.code_type(windows))
     return [code] * (1 + (operands[-1].ndim > operands[0].ndim))
 

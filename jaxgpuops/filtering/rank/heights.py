@@ -14,29 +14,20 @@ import numpy as np
 from jax import lax
 from jax.interpreters import ad
 
-from jaxgpuops._core import axes, rule_primitive, sharding
+from jaxgpuops._core import axes, rule_primitive, sharding, wide
 from jaxgpuops._core.choice import Implementation
 from jaxgpuops._core.operation import Operation
 from jaxgpuops._core.primitive import OperationPrimitive, define
-from jaxgpuops.filtering.params import Windows
 from pallas_kernels import team
-from pallas_kernels.filtering.rank import codes, tap_sums
-from pallas_kernels.filtering.rank.problem import Footprint
+from pallas_kernels.filtering.rank import tap_sums
 
 
 def at_taps(
-    heights: jax.Array,
-    taps: jax.Array,
-    footprint: Footprint,
-    windows: Windows,
-    implementation: Implementation,
+    heights: jax.Array, taps: jax.Array, own_axes: int, implementation: Implementation
 ) -> jax.Array:
-    """`heights` has one for each place of the footprint, and `taps` has a code for each output."""
-    number = np.full(codes.of_fill(windows), footprint.count)
-    number[codes.of_places(footprint.places, windows)] = np.arange(footprint.count)
-    wide = heights.astype(team.sum_type(heights.dtype))
-    by_code = jnp.take(wide, number, -1, mode="fill", fill_value=0)
-    (found,) = _look_up(by_code, taps, own_axes=len(windows), implementation=implementation)
+    """`heights` has one for each tap, and `taps` has the number of each output's."""
+    table = heights.astype(team.sum_type(heights.dtype))
+    (found,) = _look_up(table, taps, own_axes=own_axes, implementation=implementation)
     return found.astype(heights.dtype)
 
 
@@ -59,7 +50,8 @@ def _look_up_back(cotangents: Sequence[Any], table: Any, taps: jax.Array, **para
     shape = table.aval.shape
     (sums,) = _sums(ad.instantiate_zeros(cotangents[0]), taps, bins=shape[-1], **params)
     shared = [a for a, size in enumerate(shape) if size == 1 != sums.shape[a]]
-    return [sharding.shard_like(sums.sum(shared, keepdims=True), table.aval), None]
+    with wide.enabled_for(sums.dtype):
+        return [sharding.shard_like(sums.sum(shared, keepdims=True), table.aval), None]
 
 
 _look_up = rule_primitive.define("tap_heights", _gather, _found_types, _look_up_jvp, _look_up_back)
@@ -72,8 +64,8 @@ def _sum_types(values: Any, _: Any, *, own_axes: int, bins: int) -> list[jax.Sha
 def _sums_in_lax(
     values: jax.Array, taps: jax.Array, *, own_axes: int, bins: int
 ) -> list[jax.Array]:
-    def of_one(code: jax.Array) -> jax.Array:
-        return jnp.where(taps == code, values, 0).sum(range(-own_axes, 0), keepdims=True)
+    def of_one(tap: jax.Array) -> jax.Array:
+        return jnp.where(taps == tap, values, 0).sum(range(-own_axes, 0), keepdims=True)
 
     return [jnp.moveaxis(lax.map(of_one, np.arange(bins, dtype=taps.dtype)), 0, -1)]
 
@@ -85,7 +77,7 @@ def _sums_plan(target: team.Target, values: Any, _: Any, *, own_axes: int, bins:
 
 def _sums_kernel(plan: Any, target: team.Target, *operands: Any, **params: Any) -> list[jax.Array]:
     (result,) = _sum_types(*operands, **params)
-    return [tap_sums.sum_by_code(plan, target, *operands).reshape(result.shape)]
+    return [tap_sums.sum_by_tap(plan, target, *operands).reshape(result.shape)]
 
 
 _sums: OperationPrimitive = define(
@@ -99,7 +91,7 @@ _sums: OperationPrimitive = define(
         plan=_sums_plan,
         kernel=_sums_kernel,
         unsupported=lambda *_, own_axes, bins: (
-            f"the structure spans {bins} places, and the kernel takes 2**20"
+            f"the structure has {bins} taps, and the kernel takes 2**20"
             if bins > tap_sums.MOST_BINS
             else None
         ),

@@ -132,23 +132,25 @@ def choose(
     footprint: Footprint,
     windows: Windows,
 ) -> list[jax.Array]:
-    wanted, labels = _to_key(results), codes.of_places(footprint.places, windows).astype(np.int32)
+    wanted, numbers = _to_key(results), np.arange(footprint.count, dtype=np.int32)
 
     def compare(chosen: jax.Array, label: Any, near: jax.Array) -> jax.Array:
-        code, height = label
+        number, height = label
         key = near if height is None else _with_height(near, height)
-        return jnp.where(key == wanted, code, chosen)
+        return jnp.where(key == wanted, number, chosen)
 
     if structure is None:
         extended, heights = _extended(_to_key(x), windows, _to_key(fill)), None
     else:
         extended, heights = _extended(x, windows, fill), jnp.moveaxis(structure, -1, 0)
-    last = jnp.full(x.shape, labels[-1])
-    taps = _over_taps(compare, last, [extended], footprint, (labels, heights), reverse=True)
+    last = jnp.full(x.shape, numbers[-1])
+    taps = _over_taps(compare, last, [extended], footprint, (numbers, heights), reverse=True)
+    places = jnp.asarray(codes.of_places(footprint.places, windows), np.int32)[taps]
     index_type = team.index_type(*(3 * n for n, w in zip(x.shape, windows, strict=True) if w))
     positions = [lax.broadcasted_iota(index_type, x.shape, axis) for axis in range(x.ndim)]
-    sources = codes.of_sources(taps, positions, x.shape, windows)
-    return [c.astype(codes.code_type(windows)) for c in (sources, taps)[: 2 - (structure is None)]]
+    sources = codes.of_sources(places, positions, x.shape, windows)
+    found = [sources] if structure is None else [sources, taps]
+    return [each.astype(codes.code_type(windows)) for each in found]
 
 
 def pick(values: jax.Array, sources: jax.Array, reach: Windows) -> jax.Array:

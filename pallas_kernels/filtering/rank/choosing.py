@@ -64,12 +64,13 @@ class Choosing:
         fill: jax.Array,
         *structure: jax.Array,
     ) -> list[jax.Array]:
-        """The sources' codes, and with a structure the taps' too."""
+        """The sources' codes, and with a structure the taps' numbers too."""
         tiling, problem = self.tiling, self.tiling.problem
         words, count = Words.unpacked(problem.dtype), problem.footprint.count
         # From last to first, so that an earlier match replaces a later one.
         places = problem.footprint.places[::-1]
-        labels = codes.of_places(places, problem.windows)
+        tap_codes = codes.of_places(problem.footprint.places, problem.windows)
+        labels = (np.arange(count) if structure else tap_codes)[::-1]
         walk = Walk.in_order(places, labels)
 
         def body(
@@ -80,7 +81,8 @@ class Choosing:
             table: Buffer,
             sources: Buffer,
             heights: Buffer | None = None,
-            chosen_taps: Buffer | None = None,
+            tap_codes: Buffer | None = None,
+            taps: Buffer | None = None,
         ) -> None:
             tile, box = Tile(member, tiling, tiling.box), member.scratch["box"]
             to_key = functools.partial(keys.to_key, member.compute)
@@ -94,28 +96,30 @@ class Choosing:
             def choose(first: Place) -> None:
                 wanted = (to_key if heights is None else to_bits)(tile.load(results, first))
 
-                def compare(chosen: Value, tap: Value, code: Value, near: Value) -> Value:
+                def compare(chosen: Value, tap: Value, label: Value, near: Value) -> Value:
                     if heights is None:
-                        return jnp.where(near != wanted, chosen, code)
+                        return jnp.where(near != wanted, chosen, label)
                     height = member.load(heights, tile.sample() * count + (count - 1 - tap))
                     total = near + words.encode(member, height)
                     differs = (to_bits(words.decode(member, total)) != wanted) & (total == total)
-                    return jnp.where(differs, chosen, code)
+                    return jnp.where(differs, chosen, label)
 
                 most = LOADED_BYTES // box.dtype.itemsize
-                chosen = member.constants([labels[0]] * len(tiling.steps), _INDEX)
+                chosen = member.constants([int(labels[0])] * len(tiling.steps), _INDEX)
                 chosen = walk.run(tile, first, table, [box], most, compare, chosen)
+                if taps and tap_codes:
+                    _store_codes(tile, taps, first, chosen)
+                    chosen = member.load(tap_codes, 0, offsets=chosen)
                 _store_sources(tile, sources, first, chosen)
-                if chosen_taps is not None:
-                    _store_codes(tile, chosen_taps, first, chosen)
 
             tile.for_each_block(choose)
 
         table = walk.table(tiling.box)
         inputs = {"results": results, "data": data, "fill": fill, "table": table}
-        inputs |= dict(zip(["heights"], structure, strict=False))
+        if structure:
+            inputs |= {"heights": structure[0], "tap_codes": jnp.asarray(tap_codes, _INDEX)}
         code = jax.ShapeDtypeStruct(data.shape, codes.code_type(problem.windows))
-        outputs = dict.fromkeys(["sources", "chosen_taps"][: 1 + len(structure)], code)
+        outputs = dict.fromkeys(["sources", "taps"][: 1 + len(structure)], code)
         return team.launch(
             body, self.policy, target, name="rank_choose", inputs=inputs, outputs=outputs
         )

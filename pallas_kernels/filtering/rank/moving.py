@@ -81,7 +81,7 @@ class Spreading:
             def gather(first: Place) -> None:
                 sums = member.zeros(len(tiling.steps), words.word_type)
                 sums = walk.run(tile, first, table, boxes, MOST_LOADS, add, sums)
-                tile.store_words(out, first, sums, words)
+                tile.store_words(out, first, member.rounded_once(sums), words)
 
             tile.for_each_block(gather)
 

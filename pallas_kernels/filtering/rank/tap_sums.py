@@ -1,6 +1,6 @@
 """The kernel for a structure's gradient: for each tap, the sum of the cotangents that chose it.
 
-Each thread has a bin of its own for every code, so the sums need no atomics and have one order.
+Each thread has a bin of its own for every tap, so the sums need no atomics and have one order.
 """
 
 import dataclasses
@@ -48,11 +48,11 @@ def plan(samples: int, length: int, bins: int, dtype: np.dtype, device: team.Dev
     return Plan(samples, length, bins, dtype, splits, policy)
 
 
-def sum_by_code(plan: Plan, target: team.Target, values: jax.Array, codes: jax.Array) -> jax.Array:
+def sum_by_tap(plan: Plan, target: team.Target, values: jax.Array, taps: jax.Array) -> jax.Array:
     size, index_type = plan.policy.team_size, team.index_type(values.size)
     offsets = range(0, LOADS * size, size)
 
-    def body(member: Member, values: Buffer, codes: Buffer, out: Buffer) -> None:
+    def body(member: Member, values: Buffer, taps: Buffer, out: Buffer) -> None:
         bins, own = member.scratch["bins"], member.team_rank
         split, sample = team.divide(member.league_rank.astype(index_type), plan.samples)
         zero = team.constant(0, plan.dtype)
@@ -62,8 +62,8 @@ def sum_by_code(plan: Plan, target: team.Target, values: jax.Array, codes: jax.A
             index = sample * plan.length + first
             live = member.constants(offsets, index_type) < plan.length - first
             terms = member.load_as(plan.dtype, values, index, live, offsets=offsets)
-            code = member.load(codes, index, live, offsets=offsets)
-            places = member.compute("convert_element_type", np.dtype(np.int32), code) * size + own
+            tap = member.load(taps, index, live, offsets=offsets)
+            places = member.compute("convert_element_type", np.dtype(np.int32), tap) * size + own
             for place, term in zip(*map(member.unstack, (places, terms)), strict=True):
                 member.store(bins, place, member.load(bins, place) + term)
 
@@ -71,11 +71,11 @@ def sum_by_code(plan: Plan, target: team.Target, values: jax.Array, codes: jax.A
         member.loop(split * turn + own, plan.length, plan.splits * turn, add_to_bins, None)
         member.barrier()
 
-        def add_threads(code: Value) -> None:
+        def add_threads(tap: Value) -> None:
             def add(i: Value, total: Value) -> Value:  # Each lane starts in another bank.
-                return total + member.load(bins, code * size + team.divide(i + own, size)[1])
+                return total + member.load(bins, tap * size + team.divide(i + own, size)[1])
 
-            index = member.league_rank.astype(jnp.int64) * plan.bins + code
+            index = member.league_rank.astype(jnp.int64) * plan.bins + tap
             member.store(out, index, member.loop(0, size, 1, add, zero))
 
         member.team_range(plan.bins, add_threads)
@@ -85,7 +85,7 @@ def sum_by_code(plan: Plan, target: team.Target, values: jax.Array, codes: jax.A
         plan.policy,
         target,
         name="rank_tap_sums",
-        inputs={"values": values, "codes": codes},
+        inputs={"values": values, "taps": taps},
         outputs={"out": jax.ShapeDtypeStruct((plan.splits, plan.samples * plan.bins), plan.dtype)},
     )
     return add_up(parts, Epilogue(plan.dtype, plan.dtype, plan.splits), target)

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxgpuops._core import arguments, eager
+from jaxgpuops._core import arguments, eager, rule_primitive
 from jaxgpuops._core.choice import Implementation
 from jaxgpuops.ndimage.arguments import Job, as_integer, per_axis
 from jaxgpuops.ndimage.neighbourhood import Neighbourhood, as_footprint, real_job
@@ -199,13 +199,22 @@ def _unless_it_cycles(step: Step, image: jax.Array) -> jax.Array:
 
     first = again((image, image, jnp.uint32(1)))
     x, _, _, changed, _ = lax.while_loop(lambda state: state[3] & state[4], again, first)
-    return x ^ jax.pure_callback(_refuse_cycle, changed, changed, vmap_method="expand_dims")
+    return _settled(x, changed)[0]
 
 
 def _refuse_cycle(changed: Any) -> np.ndarray:
-    if np.any(changed):
+    if changed:
         raise ValueError(
             "iterations is below 1, and this image never stops changing; give a count, or a "
             "structure that holds its own origin."
         )
     return np.asarray(changed)
+
+
+# A primitive, so that a batch makes one callback, and keeps its sharding.
+_settled: Callable[..., list[jax.Array]] = rule_primitive.define(
+    "settled",
+    lambda x, changed: [x ^ jax.pure_callback(_refuse_cycle, np.False_, changed.any())],
+    result_types=lambda x, changed: [x],
+    jvp=lambda primals, tangents: (_settled(*primals), tangents[:1]),
+)

@@ -73,3 +73,5 @@ def test_iterations_on_an_explicit_mesh(spec):
         for image in sharded, x:
             found = jax.jit(lambda *xs: calls(ndimage, *xs))(image, sharded)
             jax.tree.map(assert_same, found, calls(scipy.ndimage, x, x))
+        rows = jax.vmap(lambda row: ndimage.binary_dilation(row > 0.8, shift, 0, row > 0.2))
+        assert_same(jax.jit(rows)(sharded), calls(scipy.ndimage, x, x)[2])

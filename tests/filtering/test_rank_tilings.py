@@ -125,6 +125,23 @@ def test_derivatives(target, seed):
     assert_same(spread.ravel(), sums[1:].astype(x.dtype))
 
 
+@pytest.mark.quick("interpret-0")
+@pytest.mark.parametrize("seed", range(6))
+def test_structures(target, seed):
+    case = Case(seed, 10 + 25 * seed, ["float32", "bfloat16"])
+    x, words = whole_numbers(case.rng, case.x.shape, case.x.dtype), Words.unpacked(case.x.dtype)
+    heights = whole_numbers(case.rng, case.footprint.sum(), x.dtype)
+    how = case.how | {"cval": 1}
+    near = rank_calls.windows_of(np.float32(x), case.footprint, **how) + np.float32(heights)
+    operands = x, np.ones(1, x.dtype), heights
+
+    y = case.run(Runs(case.tiling(4), words, True, True), target, *operands)
+    assert_same(y, near.max(-1).astype(x.dtype))
+    choosing = Choosing(case.tiling(4), True)
+    _, taps = jax.jit(lambda *xs: choosing.run(target, *xs))(y, *operands)
+    assert_same(taps, near.argmax(-1).astype(taps.dtype))
+
+
 @pytest.mark.quick("interpret-3-1000-9-float32")
 @pytest.mark.parametrize(
     ("samples", "length", "bins", "dtype"),

@@ -59,7 +59,6 @@ def test_ties_fall_alike_in_both_modes(implementation, window, mode):
     assert_same(np.append(slope, gradient), sums)
 
 
-@pytest.mark.races
 @pytest.mark.quick("reference-float32-3", "reference-bfloat16-10")
 @pytest.mark.parametrize("size", [3, 10])
 @pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16"])

@@ -77,10 +77,11 @@ def _maximum_by_slices(footprint: np.ndarray, mode: str, x: jax.Array) -> jax.Ar
 
 
 def _maximum_by_axes(taps: Shape, x: jax.Array) -> jax.Array:
-    x, lowest = _padded(x, taps), np.array(-np.inf if x.dtype.kind == "f" else 0, x.dtype)
+    """It needs no padded copy, since a centred window holds whatever it would reflect."""
+    lowest = np.array(-np.inf if x.dtype.kind == "f" else 0, x.dtype)
     for axis, count in enumerate(taps, 1):
         window = [count if a == axis else 1 for a in range(x.ndim)]
-        x = lax.reduce_window(x, lowest, lax.max, window, [1] * x.ndim, "VALID")
+        x = lax.reduce_window(x, lowest, lax.max, window, [1] * x.ndim, "SAME")
     return x
 
 
@@ -124,10 +125,7 @@ def maximum_rows(shape: Shape, taps: Shape, dtype: str) -> Iterator[Row]:
     ours = functools.partial(ndimage.maximum_filter, size=taps, axes=(1, 2))
     peer, x = functools.partial(_maximum_by_axes, taps), _image(shape, dtype)
     name = f"maximum_filter {by(shape)} by {by(taps)} {dtype}"
-    peers: dict[str, Function] = {"reduce_window": peer}
-    if Footprint(taps).count <= MOST_FUSED:
-        peers["slices"] = functools.partial(_maximum_by_slices, np.ones(taps, bool), "symmetric")
-    return _rows(name, ours, peers, peer, x, Footprint(taps).count)
+    return _rows(name, ours, {"reduce_window": peer}, peer, x, Footprint(taps).count)
 
 
 def disc_rows(shape: Shape, radius: int) -> Iterator[Row]:

@@ -2,6 +2,9 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
+
+import jax
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,3 +43,9 @@ Role = Batch | Summed | Window | Pointwise | Whole
 
 def with_role(roles: Sequence[Role], *kinds: type[Role]) -> list[int]:
     return [axis for axis, role in enumerate(roles) if isinstance(role, kinds)]
+
+
+def summed_where_shared(cotangent: jax.Array, operand: Any) -> jax.Array:
+    """The cotangent of an operand that broadcasts along batch axes."""
+    shared = [axis for axis, size in enumerate(operand.shape) if size != cotangent.shape[axis]]
+    return cotangent.sum(shared, keepdims=True) if shared else cotangent

@@ -115,7 +115,7 @@ def _transposed_solve(
     cotangents: Sequence[jax.Array], a: jax.Array, b: Any, *, transpose_a: bool, **params: Any
 ) -> list[jax.Array | None]:
     (whole,) = triangular_solve(a, *cotangents, transpose_a=not transpose_a, **params)
-    return [None, solve.summed_where_shared(whole, b.aval)]
+    return [None, axes.summed_where_shared(whole, b.aval)]
 
 
 def _type_of_first(a: Any, *_: Any) -> list[jax.ShapeDtypeStruct]:

@@ -19,8 +19,8 @@ from jax import lax
 
 from jaxgpuops._core import arguments, eager, rule_primitive
 from jaxgpuops._core.choice import Implementation
-from jaxgpuops.ndimage.arguments import Job, as_integer, per_axis
-from jaxgpuops.ndimage.neighbourhood import Neighbourhood, as_footprint, real_job
+from jaxgpuops.ndimage.arguments import Job, as_integer
+from jaxgpuops.ndimage.neighbourhood import Neighbourhood, as_footprint, as_origins, real_job
 from jaxgpuops.ndimage.selection import HIGHEST, LOWEST, select
 from pallas_kernels.filtering.rank import keys
 
@@ -154,8 +154,7 @@ def _repeater(
     iterations = as_integer("iterations", iterations, most=np.iinfo(np.int32).max)
     structure = generate_binary_structure(len(axes), 1) if structure is None else structure
     footprint = as_footprint("structure", structure, len(axes))
-    origins = [as_integer("origin", n) for n in per_axis("origin", origin, len(axes))]
-    around = Neighbourhood(axes, footprint, origins, ["constant"] * len(axes))
+    around = Neighbourhood(axes, footprint, as_origins(origin, len(axes)), ["constant"] * len(axes))
     if mask is not None:
         mask = _is_nonzero(arguments.as_array("mask", _tested_on_host(mask)))
         if mask.shape != job.image.shape:

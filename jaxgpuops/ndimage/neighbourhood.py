@@ -68,6 +68,10 @@ def as_footprint(name: str, value: Any, rank: int) -> Footprint:
     return Footprint.of(np.asarray(mask))
 
 
+def as_origins(origin: Any, rank: int) -> list[int]:
+    return [as_integer("origin", n) for n in per_axis("origin", origin, rank)]
+
+
 def as_neighbourhood(
     job: Job,
     axes: Any,
@@ -99,7 +103,7 @@ def as_neighbourhood(
             f"structure has shape {structure.shape} and footprint {footprint.shape}; give them "
             "the same."
         )
-    origins = [as_integer("origin", n) for n in per_axis("origin", origin, len(axes))]
+    origins = as_origins(origin, len(axes))
     is_separable = separates and footprint.is_box and structure is None
     modes = per_axis("mode", mode, len(axes))
     return Neighbourhood(axes, footprint, origins, modes, structure, is_separable)

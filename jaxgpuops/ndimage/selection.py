@@ -15,7 +15,7 @@ from jaxgpuops.ndimage.arguments import Job
 from jaxgpuops.ndimage.arithmetic import in_type, is_inexact
 from jaxgpuops.ndimage.neighbourhood import Neighbourhood
 from pallas_kernels.filtering.problem import Window
-from pallas_kernels.filtering.rank.problem import Footprint
+from pallas_kernels.filtering.rank.problem import Footprint, box_of
 
 LOWEST, HIGHEST = 0, -1
 MOST_PLACES = 2**22  # In the box around a window, except for the plain extreme of a whole box.
@@ -63,7 +63,7 @@ def _layout(
             "a smaller window."
         )
     if footprint.is_box:
-        return Footprint(tuple(w.low + w.high + 1 for _, w in sorted(windows.items()))), windows
+        return Footprint(box_of([windows[a] for a in sorted(windows)])), windows
     return Footprint.of(np.flip(footprint.mask)) if flip else footprint, windows
 
 

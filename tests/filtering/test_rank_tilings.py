@@ -15,7 +15,7 @@ from pallas_kernels.filtering.rank.by_network import ByNetwork
 from pallas_kernels.filtering.rank.by_sorting import BySorting
 from pallas_kernels.filtering.rank.choosing import Choosing, ChoosingExtreme
 from pallas_kernels.filtering.rank.moving import Picking, Spreading
-from pallas_kernels.filtering.rank.problem import Footprint, describe
+from pallas_kernels.filtering.rank.problem import Footprint, box_of, describe
 from pallas_kernels.filtering.rank.runs import Runs
 from pallas_kernels.filtering.rank.tiling import Tiling
 from pallas_kernels.filtering.rank.words import Words
@@ -49,7 +49,7 @@ class Case:
         """With up to so many outputs to a block, and a block or none for each thread."""
         rng, footprint = self.rng, Footprint.of(self.footprint)
         if windows:
-            footprint = Footprint(codes.box_of(windows))
+            footprint = Footprint(box_of(windows))
         problem = describe(self.x.shape, self.x.dtype, windows or self.windows, footprint)
         rank, team_size = len(problem.axes), int(rng.choice([64, 128]))
         block = 2 ** np.bincount(rng.integers(rank, size=int(math.log2(outputs))), minlength=rank)

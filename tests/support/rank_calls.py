@@ -8,6 +8,7 @@ import scipy.ndimage
 from numpy.lib.stride_tricks import sliding_window_view
 
 import jaxgpuops as jgo
+from tests.support.filter_oracle import BOUNDARIES
 from tests.support.helpers import random
 from tests.support.ndimage_calls import LINEAR, MODES
 
@@ -25,7 +26,6 @@ TYPES = (
     "uint32",
     "int32",
 )
-PADDING = {"reflect": "symmetric", "mirror": "reflect", "nearest": "edge", "wrap": "wrap"}
 
 
 def types_of(name):
@@ -115,7 +115,7 @@ def windows_of(x, footprint, mode="reflect", cval=0, origin=0):
     """Each element's window along a last axis, in row-major order."""
     lows = np.array(footprint.shape) // 2 + origin
     margins = [(low, n - 1 - low) for low, n in zip(lows, footprint.shape, strict=True)]
-    how = {"mode": PADDING[mode]} if mode in PADDING else {"constant_values": cval}
+    how = {"constant_values": cval} if mode == "constant" else {"mode": BOUNDARIES[mode]}
     return sliding_window_view(np.pad(x, margins, **how), footprint.shape)[..., footprint]
 
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxgpuops._core import sharding
+from jaxgpuops._core import axes, sharding
 from jaxgpuops._core.choice import Implementation
 from jaxgpuops._core.operation import Operation
 from jaxgpuops._core.primitive import OperationPrimitive, define
@@ -19,7 +19,7 @@ from jaxgpuops.filtering.params import Windows, for_every_axis
 from jaxgpuops.filtering.rank import heights, operation, reference
 from pallas_kernels import team
 from pallas_kernels.filtering.rank import codes, plan
-from pallas_kernels.filtering.rank.problem import Footprint
+from pallas_kernels.filtering.rank.problem import Footprint, box_of
 
 Tangents = Sequence[jax.Array | None]
 
@@ -124,10 +124,6 @@ _choose_extreme: OperationPrimitive = define(
 )
 
 
-def _moved_types(*operands: Any, **_: Any) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(operation.result_shape(*operands), operands[0].dtype)]
-
-
 def _move_in_lax(*operands: jax.Array, windows: Windows, transposed: bool) -> list[jax.Array]:
     values, sources = jnp.broadcast_arrays(*operands)
     move = reference.spread if transposed else reference.pick
@@ -138,7 +134,7 @@ def _moving_plan(
     target: team.Target, *operands: Any, windows: Windows, transposed: bool
 ) -> plan.Plan:
     windows = reference.reversed_windows(windows) if transposed else windows
-    problem = operation.problem_of(operands, (), Footprint(codes.box_of(windows)), windows)
+    problem = operation.problem_of(operands, (), Footprint(box_of(windows)), windows)
     return plan.for_moving(problem, target.device, transposed)
 
 
@@ -151,14 +147,13 @@ def _move_back(
     **params: Any,
 ) -> Tangents:
     (moved,) = _move(*cotangents, sources, transposed=not transposed, **params)
-    shared = [a for a, size in enumerate(values.aval.shape) if size == 1 != moved.shape[a]]
-    return [moved.sum(shared, keepdims=True), None]
+    return [axes.summed_where_shared(moved, values.aval), None]
 
 
 _move: OperationPrimitive = define(
     Operation(
         name="rank_derivative",
-        result_types=_moved_types,
+        result_types=operation.like_data,
         axes=operation.roles,
         reference=_move_in_lax,
         plan=_moving_plan,

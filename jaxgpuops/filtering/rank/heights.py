@@ -47,11 +47,9 @@ def _look_up_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params
 
 
 def _look_up_back(cotangents: Sequence[Any], table: Any, taps: jax.Array, **params: Any) -> Any:
-    shape = table.aval.shape
-    (sums,) = _sums(ad.instantiate_zeros(cotangents[0]), taps, bins=shape[-1], **params)
-    shared = [a for a, size in enumerate(shape) if size == 1 != sums.shape[a]]
+    (sums,) = _sums(ad.instantiate_zeros(cotangents[0]), taps, bins=table.aval.shape[-1], **params)
     with wide.enabled_for(sums.dtype):
-        return [sharding.shard_like(sums.sum(shared, keepdims=True), table.aval), None]
+        return [sharding.shard_like(axes.summed_where_shared(sums, table.aval), table.aval), None]
 
 
 _look_up = rule_primitive.define("tap_heights", _gather, _found_types, _look_up_jvp, _look_up_back)

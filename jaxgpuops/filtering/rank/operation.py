@@ -22,6 +22,10 @@ def result_shape(*operands: Any) -> Shape:
     return jnp.broadcast_shapes(*(x.shape[: operands[0].ndim] for x in operands))
 
 
+def like_data(*operands: Any, **_: Any) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(result_shape(*operands), operands[0].dtype)]
+
+
 def roles(x: Any, *_: Any, windows: Windows, **__: Any) -> list[axes.Role]:
     return [
         axes.Window(*w) if w else axes.Batch(broadcasts=True) for w in for_every_axis(windows, x)

@@ -16,10 +16,11 @@ from jaxgpuops._core.primitive import define
 from jaxgpuops.filtering.params import Windows
 from jaxgpuops.filtering.rank import operation, reference
 from jaxgpuops.filtering.rank.derivative import Tangents, tangent_of
+from jaxgpuops.filtering.rank.slower import why_slower
 from pallas_kernels import team
 from pallas_kernels.filtering.problem import Window
-from pallas_kernels.filtering.rank import codes, plan
-from pallas_kernels.filtering.rank.problem import Footprint
+from pallas_kernels.filtering.rank import plan
+from pallas_kernels.filtering.rank.problem import Footprint, box_of
 
 MOST_JOINT_TAPS = 81  # The derivative of a larger box's extreme is quicker an axis at a time.
 
@@ -57,12 +58,8 @@ def select(
     return _extreme(x, *shared, greatest=rank > 0, **params)[0]
 
 
-def _result_types(*operands: Any, **_: Any) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(operation.result_shape(*operands), operands[0].dtype)]
-
-
 def _in_lax(compute: Callable[..., jax.Array], x: jax.Array, *shared: Any, **params: Any) -> Any:
-    return operation.in_lax(compute, _result_types(x, *shared), [x], shared, **params)
+    return operation.in_lax(compute, operation.like_data(x, *shared), [x], shared, **params)
 
 
 def _kernel(plan: plan.Plan, target: team.Target, x: jax.Array, *shared: Any, **_: Any) -> Any:
@@ -81,7 +78,7 @@ def _rank_jvp(primals: Sequence[jax.Array], tangents: Tangents, *, rank: int, **
 _rank = define(
     Operation(
         name="rank_filter",
-        result_types=_result_types,
+        result_types=operation.like_data,
         axes=operation.roles,
         reference=functools.partial(_in_lax, reference.rank),
         plan=_rank_plan,
@@ -98,13 +95,6 @@ def _extreme_plan(
     return plan.for_extreme(problem, target.device, greatest, len(shared) > 1)
 
 
-def _extreme_slower(device: team.Device, *operands: Any, **params: Any) -> str | None:
-    launches = _extreme_plan(team.Target(device), *operands, **params).launches
-    if any(launch.name == "box" and launch.tiling.level for launch in launches):
-        return "the box exceeds shared memory, and the reference needs only a few passes"
-    return None
-
-
 def _extreme_jvp(
     primals: Sequence[jax.Array],
     tangents: Tangents,
@@ -118,7 +108,7 @@ def _extreme_jvp(
     if footprint.is_box and footprint.count > MOST_JOINT_TAPS and len(primals) == 2:
         # With the last axis first, ties fall as they do in the whole box.
         lines = [reference.along(a, windows) for a in reversed(range(len(windows))) if windows[a]]
-        stages = [(Footprint(codes.box_of(line)), line) for line in lines]
+        stages = [(Footprint(box_of(line)), line) for line in lines]
     (x, *shared), (dx, *dshared) = primals, tangents
     for footprint, windows in stages:
         how: dict[str, Any] = {
@@ -134,12 +124,14 @@ def _extreme_jvp(
 _extreme = define(
     Operation(
         name="extreme_filter",
-        result_types=_result_types,
+        result_types=operation.like_data,
         axes=operation.roles,
         reference=functools.partial(_in_lax, reference.extreme),
         plan=_extreme_plan,
         kernel=_kernel,
-        slower=_extreme_slower,
+        slower=lambda device, *operands, **params: why_slower(
+            _extreme_plan(team.Target(device), *operands, **params)
+        ),
         jvp=_extreme_jvp,
     )
 )

@@ -18,7 +18,7 @@ from jaxgpuops.filtering.reference import unrolling
 from pallas_kernels import team
 from pallas_kernels.filtering.problem import Window
 from pallas_kernels.filtering.rank import codes, keys
-from pallas_kernels.filtering.rank.problem import Footprint
+from pallas_kernels.filtering.rank.problem import Footprint, box_of
 
 _to_key = functools.partial(keys.to_key, keys.in_lax)
 _from_key = functools.partial(keys.from_key, keys.in_lax)
@@ -154,7 +154,7 @@ def choose(
 
 
 def pick(values: jax.Array, sources: jax.Array, reach: Windows) -> jax.Array:
-    box = Footprint(codes.box_of(reach))
+    box = Footprint(box_of(reach))
 
     def take(picked: jax.Array, code: jax.Array, near: jax.Array) -> jax.Array:
         return jnp.where(sources == code, near, picked)
@@ -169,7 +169,7 @@ def reversed_windows(windows: Windows) -> Windows:
 
 def spread(values: jax.Array, sources: jax.Array, reach: Windows) -> jax.Array:
     """The transpose of `pick`. A scatter would add in a different order on every GPU run."""
-    box, sums = Footprint(codes.box_of(reach)), values.astype(team.sum_type(values.dtype))
+    box, sums = Footprint(box_of(reach)), values.astype(team.sum_type(values.dtype))
 
     def add(sums: jax.Array, code: jax.Array, near: jax.Array, source: jax.Array) -> jax.Array:
         return sums + jnp.where(source == code, near, 0)

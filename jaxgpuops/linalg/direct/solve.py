@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxgpuops._core import rule_primitive
+from jaxgpuops._core.axes import summed_where_shared
 from jaxgpuops._core.choice import Implementation, Setting
 from jaxgpuops._core.operation import Lax, Route
 from jaxgpuops.linalg import operation
@@ -162,11 +163,6 @@ def _jvp(
     results = solving(*primals, **params)
     (a, b), (da, db) = ([*xs, None][:2] for xs in (primals, tangents))
     return results, _tangents(_solution_tangent, (a, b, results[0], da, db), results, **params)
-
-
-def summed_where_shared(cotangent: jax.Array, b: Any) -> jax.Array:
-    shared = [axis for axis, size in enumerate(b.shape) if size != cotangent.shape[axis]]
-    return cotangent.sum(shared, keepdims=True) if shared else cotangent
 
 
 def _transpose(

@@ -11,6 +11,7 @@ import numpy as np
 from pallas_kernels import team
 from pallas_kernels.filtering.rank import codes, keys
 from pallas_kernels.filtering.rank.by_network import ByNetwork
+from pallas_kernels.filtering.rank.problem import box_of
 from pallas_kernels.filtering.rank.taps import Walk
 from pallas_kernels.filtering.rank.tile import Place, Tile
 from pallas_kernels.filtering.rank.tiling import Tiling
@@ -149,7 +150,7 @@ class ChoosingExtreme:
         tiling, problem, (places, network) = self.tiling, self.tiling.problem, self._highest.network
         # A code is linear in the place, so an output's differs from the block's by a constant.
         of_inputs = codes.of_places(places, problem.windows)
-        of_outputs = tiling.steps @ team.strides_of(codes.box_of(codes.reach(problem.windows)))
+        of_outputs = tiling.steps @ team.strides_of(box_of(codes.reach(problem.windows)))
         last = int(of_inputs.max())
 
         def body(member: Member, data: Buffer, fill: Buffer, sources: Buffer) -> None:

@@ -15,7 +15,7 @@ import numpy as np
 from pallas_kernels import team
 from pallas_kernels.filtering.boundaries import source_position
 from pallas_kernels.filtering.problem import Window
-from pallas_kernels.filtering.rank.problem import Shape
+from pallas_kernels.filtering.rank.problem import Shape, box_of
 from pallas_kernels.team import Value
 
 Windows = Sequence[Window | None]
@@ -29,10 +29,6 @@ def reach(windows: Windows) -> tuple[Window | None, ...]:
     return tuple(
         Window(w.reach - 1, w.reach - 1, "constant") if w and _folds(w) else w for w in windows
     )
-
-
-def box_of(windows: Windows) -> Shape:
-    return tuple(w.low + w.high + 1 if w else 1 for w in windows)
 
 
 def of_fill(windows: Windows) -> int:

@@ -20,6 +20,10 @@ from pallas_kernels.filtering.problem import Axis, Window
 Shape = tuple[int, ...]
 
 
+def box_of(windows: Sequence[Window | None]) -> Shape:
+    return tuple(w.low + w.high + 1 if w else 1 for w in windows)
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Footprint:
     """The places of a box that belong to the window."""
@@ -99,7 +103,7 @@ def describe(
     """With as few axes as it can have. There is a window or None for every axis."""
     samples, rest = math.prod(shape[:sample_axes]), windows[sample_axes:]
     data = jax.ShapeDtypeStruct(shape[sample_axes:], dtype)
-    box = jax.ShapeDtypeStruct([w.low + w.high + 1 if w else 1 for w in rest], dtype)
+    box = jax.ShapeDtypeStruct(box_of(rest), dtype)
     axes = correlation.describe(data, box, rest, dtype).axes
     axes = (Axis(samples, 1, samples), *axes) if samples > 1 else axes
     return Problem(axes, footprint.reshaped([axis.taps for axis in axes]), np.dtype(dtype), samples)
